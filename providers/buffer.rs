@@ -3,8 +3,9 @@
 use std::fmt;
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
+use super::lock::lock;
 use super::vacancies::Vacancies;
 use crate::placement::PAGE;
 use crate::{Capabilities, Error, ErrorKind, MemoryType, Provider, RegionRequest};
@@ -85,7 +86,7 @@ impl Buffer {
     }
 
     fn vacancies(&self) -> MutexGuard<'_, Vacancies> {
-        self.0.vacancies.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0.vacancies)
     }
 }
 

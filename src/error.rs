@@ -22,7 +22,8 @@ pub enum ErrorKind {
     /// The provider has no memory left, or the size is above 4 TiB. Of a provider's errors, only
     /// this kind makes a manager reclaim and try again.
     OutOfMemory,
-    /// The provider, device or stream cannot do this, or its driver is not installed.
+    /// The provider, device or stream cannot do this, its driver is not installed, or the manager
+    /// is closed or abandoned.
     Unsupported,
     /// The provider, a stream or a fence failed for another reason.
     Provider,
@@ -89,6 +90,11 @@ impl Error {
     pub(crate) fn with_suffix(mut self, remark: impl fmt::Display) -> Self {
         self.0.message = format!("{}; {remark}", self.0.message).into();
         self
+    }
+
+    #[cold]
+    pub(crate) fn closed() -> Self {
+        Self::new(ErrorKind::Unsupported, "the manager is closed")
     }
 
     /// Whether giving memory back could make the call succeed.

@@ -14,10 +14,13 @@ mod map;
 
 mod order;
 
-mod supply;
+mod backing;
 
-mod cache;
-mod heap;
+mod heaps;
+
+mod deferred;
+
+mod caches;
 
 mod pool;
 
@@ -32,9 +35,10 @@ pub mod strategies;
 pub mod testing;
 pub mod usm;
 
-pub use contract::provider::{
-    Capabilities, DeviceId, MemoryType, Provider, RegionRequest, VirtualMemory,
-};
+pub use backing::CacheLimit;
+pub use contract::capabilities::{Capabilities, DeviceId, MemoryType, VirtualMemory};
+pub use contract::pages::{PageHandle, PageHandles};
+pub use contract::provider::{Provider, RegionRequest};
 pub use contract::strategy::Strategy;
 pub use contract::stream::{Fence, Stream};
 pub use error::{Error, ErrorKind};
@@ -44,15 +48,14 @@ pub use manager::{
 };
 pub use map::Tag;
 pub use order::{StreamHandle, StreamId};
-pub use pool::Stats;
-pub use supply::CacheLimit;
+pub use pool::{Idle, Stats};
 
 /// The values that a [`Strategy`] works with, for those who write one.
 pub mod placement {
     pub use crate::contract::PAGE;
-    pub use crate::contract::strategy::{
-        Cause, Growth, Placement, Plan, Reclaim, Region, RegionId, Span, SpanRequest,
-    };
+    pub use crate::contract::reclaim::{Cause, Reclaim};
+    pub use crate::contract::span::{Growth, Placement, Region, RegionId, Span, SpanRequest};
+    pub use crate::contract::strategy::Plan;
 }
 
 /// What users may rely on, pinned so that no change breaks it by accident.

@@ -1,6 +1,11 @@
 //! A choice of strategy at run time.
 
-use super::{Arena, ArenaConfig, Bucket, BucketConfig, Buddy, BuddyConfig, Direct, DirectConfig};
+use std::ops::Range;
+
+use super::arena::{Arena, ArenaConfig};
+use super::bucket::{Bucket, BucketConfig};
+use super::buddy::{Buddy, BuddyConfig};
+use super::direct::{Direct, DirectConfig};
 use crate::placement::{Placement, Plan, Reclaim, Region, Span, SpanRequest};
 use crate::{Capabilities, Error, Strategy};
 
@@ -76,6 +81,10 @@ macro_rules! dispatch {
 
             fn free(&mut self, span: Span) -> bool {
                 match &mut self.0 { $(Chosen::$name(inner) => inner.free(span)),* }
+            }
+
+            fn free_unmapped(&mut self, span: Span, gaps: &[Range<usize>]) {
+                match &mut self.0 { $(Chosen::$name(inner) => inner.free_unmapped(span, gaps)),* }
             }
 
             fn reclaim(&mut self, reclaim: &mut Reclaim<'_>) {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use static_assertions::{const_assert, const_assert_eq};
 
-use super::{check_power_of_two, slab_for};
+use super::common::{check_power_of_two, slab_for};
 use crate::placement::{Cause, Growth, PAGE, Placement, Plan, Reclaim, Region, Span, SpanRequest};
 use crate::{Capabilities, Error, ErrorKind, Strategy};
 
@@ -139,6 +139,14 @@ impl Bucket {
         shelf.idle.len().saturating_sub(keeps)
     }
 
+    #[inline]
+    fn reuse(&mut self, bucket: usize, size: usize, align: usize) -> Option<Span> {
+        let idle = &mut self.buckets[bucket].idle;
+        let fits = |region: &Region| region.size() >= size && region.padding(0, align) == 0;
+        let region = idle.remove(idle.iter().rposition(fits)?)?;
+        Some(self.take(bucket, region, size))
+    }
+
     fn take(&mut self, bucket: usize, region: Region, size: usize) -> Span {
         self.buckets[bucket].in_use += 1;
         Span::new(region.id(), 0, size).with_token(bucket)
@@ -169,7 +177,7 @@ impl Strategy for Bucket {
         }
         let slab_size = config.slab_size_on(provider);
         let classes = CLASSES.into_iter().filter(|class| class % config.smallest_class == 0);
-        let plan = Plan::new().with_largest_pooled(config.largest_pooled);
+        let plan = Plan::new().with_largest_pooled(config.largest_pooled).with_short_slabs(true);
         Ok(classes
             .take_while(|&class| class <= slab_size / 2)
             .fold(plan, |plan, class| plan.with_class(class, slab_for(class, slab_size))))
@@ -188,10 +196,14 @@ impl Strategy for Bucket {
 
     fn allocate(&mut self, request: SpanRequest) -> Placement {
         let (bucket, size) = self.bucket_for(request);
-        let idle = &mut self.buckets[bucket].idle;
-        let aligned = idle.iter().rposition(|region| region.padding(0, request.align()) == 0);
-        match aligned.and_then(|position| idle.remove(position)) {
-            Some(region) => Placement::Span(self.take(bucket, region, size)),
+        let mut span = self.reuse(bucket, size, request.align());
+        if span.is_none() && request.is_last_try() {
+            // Any class's region will do, and goes back to that class.
+            span = (0..self.buckets.len())
+                .find_map(|other| self.reuse(other, request.size(), request.align()));
+        }
+        match span {
+            Some(span) => Placement::Span(span),
             None if request.block_size().is_some() => Placement::Grow(Growth::new(size)),
             None => Placement::Grow(Growth::new(size).with_preferred(self.slab_size)),
         }
@@ -228,5 +240,31 @@ impl Strategy for Bucket {
                     .retain(|region| reclaim.wanted() == 0 || !reclaim.release_region(region.id()));
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::strategies::driver::*;
+
+    #[test]
+    fn a_class_keeps_its_capacity_and_the_oldest_go() {
+        let mut bucket = Driver::<Bucket>::new(&BucketConfig::default().capacity(2), false);
+        let spans = [(); 3].map(|()| bucket.allocate(MIB + 1));
+        assert_eq!(spans.map(|span| bucket.strategy.free(span)), [false, false, true]);
+        bucket.reclaim(Cause::Routine, 0);
+        assert_eq!(bucket.books.regions, [0, 1536 * KIB, 1536 * KIB]);
+    }
+
+    #[test]
+    fn another_class_serves_only_a_last_try_and_gets_its_region_back() {
+        let mut bucket = Driver::<Bucket>::new(&BucketConfig::default(), false);
+        let large = bucket.allocate(2 * MIB);
+        bucket.strategy.free(large);
+        assert_eq!((bucket.reuse(MIB, false), bucket.reuse(3 * MIB, true)), (None, None));
+        let small = bucket.reuse(MIB, true).unwrap();
+        bucket.strategy.free(small);
+        assert_eq!(bucket.reuse(2 * MIB, false), Some(large));
     }
 }

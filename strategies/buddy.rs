@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{check_power_of_two, slab_for};
+use super::common::{check_power_of_two, slab_for, would_pin};
 use crate::placement::{
     Cause, Growth, PAGE, Placement, Plan, Reclaim, Region, RegionId, Span, SpanRequest,
 };
@@ -95,16 +95,21 @@ impl Buddy {
         Span::new(region, target, 1 << to)
     }
 
-    /// The smallest free span with room for `order` at `align`, and where in it that is.
-    fn find(&self, order: u32, align: usize) -> Option<(u32, RegionId, usize, usize)> {
+    /// The smallest free span with room for `order` as `request` wants it, and where in it that is.
+    fn find(&self, order: u32, request: SpanRequest) -> Option<(u32, RegionId, usize, usize)> {
         let mut orders = self.orders >> order << order;
+        // For a large alignment, a quick search looks at a few of each order.
+        let looks = if request.is_thorough() { usize::MAX } else { 8 };
         while orders != 0 {
             let found = orders.trailing_zeros();
-            // For a large alignment, a few of each order are worth a look; a larger order is sure.
-            for &(region, start) in self.free[found as usize].iter().take(8) {
-                let target = start + self.region(region).0.padding(start, align);
-                if target.is_multiple_of(1 << order) && target - start < 1 << found {
-                    return Some((found, region, start, target));
+            for &(id, start) in self.free[found as usize].iter().take(looks) {
+                let (region, top) = self.region(id);
+                let target = start + region.padding(start, request.align());
+                if target.is_multiple_of(1 << order)
+                    && target - start < 1 << found
+                    && !(found == top && would_pin(1 << top, request))
+                {
+                    return Some((found, id, start, target));
                 }
             }
             orders &= orders - 1;
@@ -131,7 +136,7 @@ impl Strategy for Buddy {
         check_power_of_two("region size", config.region_size, PAGE, 1 << 40)?;
         let classes = std::iter::successors(Some(config.smallest_class), |class| Some(2 * class));
         let classes = classes.take_while(|&class| class <= LARGEST_CLASS);
-        Ok(classes.fold(Plan::new(), |plan, class| {
+        Ok(classes.fold(Plan::new().with_short_slabs(true), |plan, class| {
             plan.with_class(class, slab_for(class, SLAB.max(4 * class)))
         }))
     }
@@ -149,7 +154,7 @@ impl Strategy for Buddy {
 
     fn allocate(&mut self, request: SpanRequest) -> Placement {
         let order = self.order_of(request.size());
-        let Some((found, region, start, target)) = self.find(order, request.align()) else {
+        let Some((found, region, start, target)) = self.find(order, request) else {
             let step = self.held.next_power_of_two().max(2 << 20).min(self.config.region_size);
             return Placement::Grow(Growth::new(1 << order).with_preferred(step));
         };
@@ -207,5 +212,30 @@ impl Strategy for Buddy {
             self.remove(order, region, offset + (1 << order));
         }
         Some(self.split(region, offset, old, new))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::strategies::driver::*;
+
+    #[test]
+    fn only_the_halves_of_one_span_merge() {
+        let mut buddy = Driver::<Buddy>::new(&BuddyConfig::default(), false);
+        let quarters = [(); 4].map(|()| buddy.allocate(300 * KIB));
+        assert_eq!(quarters.map(|span| span.offset() / KIB), [0, 512, 1024, 1536]);
+        quarters[1..3].iter().for_each(|&span| _ = buddy.strategy.free(span));
+        assert_eq!(buddy.reuse(MIB, true), None);
+        buddy.strategy.free(quarters[3]);
+        assert_eq!(buddy.reuse(MIB, false).map(Span::offset), Some(MIB));
+    }
+
+    #[test]
+    fn a_huge_idle_region_is_cut_up_only_on_a_last_try() {
+        let mut buddy = Driver::<Buddy>::new(&BuddyConfig::default(), false);
+        let huge = buddy.allocate(1024 * MIB);
+        buddy.strategy.free(huge);
+        assert_eq!([false, true].map(|is_last| buddy.reuse(MIB, is_last).is_some()), [false, true]);
     }
 }

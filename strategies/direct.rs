@@ -45,3 +45,18 @@ impl Strategy for Direct {
         self.idle.retain(|&region| !reclaim.release_region(region));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::strategies::driver::*;
+
+    #[test]
+    fn each_span_has_a_region_that_goes_when_it_is_freed() {
+        let mut direct = Driver::<Direct>::new(&DirectConfig::default(), true);
+        let [first, _] = [4 * KIB, MIB].map(|size| direct.allocate(size));
+        assert!(direct.strategy.free(first) && direct.reuse(4 * KIB, true).is_none());
+        direct.reclaim(crate::placement::Cause::Routine, 0);
+        assert_eq!(direct.books.regions, [0, MIB]);
+    }
+}

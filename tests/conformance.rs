@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use subpool::providers::{Buffer, Host};
 use subpool::strategies::*;
-use subpool::testing::{Conformance, Simulated};
+use subpool::testing::{Conformance, Paging, Simulated};
 use subpool::{Provider, Strategy};
 
 /// More seeds than the default two: `SUBPOOL_SEEDS=100 cargo test --test conformance`.
@@ -34,6 +34,16 @@ macro_rules! over_every_provider {
             }
 
             #[test]
+            fn simulated_with_pages_that_map_once() {
+                run::<$strategy, _>($config, || Simulated::new().with_virtual_memory(256 << 10).with_paging(Paging::MapsOnce));
+            }
+
+            #[test]
+            fn simulated_with_no_page_handles() {
+                run::<$strategy, _>($config, || Simulated::new().with_virtual_memory(2 << 20).with_paging(Paging::Plain));
+            }
+
+            #[test]
             fn simulated_with_small_pages_across_a_zone() {
                 run::<$strategy, _>($config, || Simulated::new().with_granularity(4096).with_base(0xff00_ffff_fffe_1000));
             }
@@ -41,6 +51,12 @@ macro_rules! over_every_provider {
             #[test]
             fn host() {
                 run::<$strategy, _>($config, Host::new);
+            }
+
+            #[test]
+            #[cfg(target_os = "linux")]
+            fn host_with_shared_pages() {
+                run::<$strategy, _>($config, || Host::new().with_shared_pages(true));
             }
 
             #[test]

@@ -100,3 +100,18 @@ fn model() {
     // `reserved` need not be zero even after a trim.
     assert_eq!(adapter.manager.stats().used, 0);
 }
+
+/// The manager and a block are dropped outside the model here, with a thread that never started.
+#[test]
+#[should_panic = "the model's own message"]
+fn a_model_that_fails_does_so_with_its_message() {
+    let mut builder = loom::model::Builder::new();
+    builder.max_branches = 20_000;
+    let model = || {
+        let adapter = Adapter::new(Simulated::new().with_base(1 << 40)).unwrap();
+        let block = adapter.manager.allocate(&Access::ReadWrite, 64 << 10, 64).unwrap();
+        spawn(move || drop((adapter, block)));
+        panic!("the model's own message");
+    };
+    builder.check(move || spawn(model).join().unwrap());
+}

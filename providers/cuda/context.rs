@@ -1,13 +1,15 @@
 //! A CUDA context, and making it current.
 
 use std::collections::HashMap;
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use super::Cuda;
-use super::driver::{self, AllocationProperties, Driver, Handle, output};
-use crate::{DeviceId, Error, ErrorKind, MemoryType};
+use super::device::Device;
+use super::driver::{self, Driver, Handle, output};
+use super::peers::Peers;
+use crate::providers::lock::lock;
+use crate::{DeviceId, Error, ErrorKind};
 
 /// A CUDA context, from which providers and streams are made. Clones are the same context.
 #[derive(Clone)]
@@ -22,49 +24,7 @@ pub(super) struct Shared {
     pub(super) spare_events: Mutex<Vec<Handle>>,
     /// For the regions that had to be aligned by hand: by how much, by their addresses.
     pub(super) paddings: Mutex<HashMap<usize, usize>>,
-}
-
-pub(super) struct Device {
-    pub(super) ordinal: c_int,
-    name: String,
-    pub(super) total_memory: usize,
-    /// `None` without virtual memory.
-    pub(super) page_size: Option<usize>,
-    /// Whether the CPU may touch managed memory while kernels run.
-    pub(super) shares_managed: bool,
-}
-
-impl Device {
-    fn query(driver: &Driver, ordinal: c_int) -> Result<Self, Error> {
-        let (mut name, properties) = ([0_u8; 256], AllocationProperties::on(ordinal));
-        // SAFETY: each pointer is to a value of the type and length that the driver reads or writes.
-        unsafe {
-            let has = |attribute| {
-                output(|value| driver.cuDeviceGetAttribute(value, attribute, ordinal))
-                    .map(|value| value != 0)
-            };
-            let page_size = || {
-                output(|bytes| {
-                    driver.cuMemGetAllocationGranularity(
-                        bytes,
-                        &properties,
-                        driver::GRANULARITY_MINIMUM,
-                    )
-                })
-            };
-            driver.cuDeviceGetName(name.as_mut_ptr().cast(), 255, ordinal)?;
-            Ok(Self {
-                ordinal,
-                name: CStr::from_bytes_until_nul(&name)
-                    .unwrap_or_default()
-                    .to_string_lossy()
-                    .into_owned(),
-                total_memory: output(|bytes| driver.cuDeviceTotalMem_v2(bytes, ordinal))?,
-                page_size: has(driver::ATTRIBUTE_VIRTUAL_MEMORY)?.then(page_size).transpose()?,
-                shares_managed: has(driver::ATTRIBUTE_CONCURRENT_MANAGED_ACCESS)?,
-            })
-        }
-    }
+    pub(super) peers: Mutex<Peers>,
 }
 
 impl Context {
@@ -113,6 +73,7 @@ impl Context {
         Self(Arc::new(Shared {
             driver,
             handle,
+            peers: Mutex::new(Peers::new(driver, device.ordinal)),
             device,
             is_primary,
             spare_events: Mutex::default(),
@@ -120,9 +81,19 @@ impl Context {
         }))
     }
 
-    /// A provider of device memory, pinned host memory, or managed ([`MemoryType::Shared`]) memory.
-    pub fn provider(&self, memory_type: MemoryType) -> Cuda {
-        Cuda::new(self.clone(), memory_type)
+    /// Sets the other devices that may read and write the virtual memory of this context's
+    /// providers. Until then they are all those that can reach it.
+    ///
+    /// It applies to pages that are mapped already, so no work of a former peer may be using them.
+    /// Each peer makes mapping slower. After an error, nothing has changed.
+    pub fn set_peers(&self, peers: &[DeviceId]) -> Result<(), Error> {
+        self.0.enter(|driver| lock(&self.0.peers).choose(driver, peers))
+    }
+
+    /// The bytes that the device has free now, by the driver's count.
+    pub fn free_memory(&self) -> Result<usize, Error> {
+        // SAFETY: the pointers are to sizes.
+        self.0.enter(|driver| output(|free| unsafe { driver.cuMemGetInfo_v2(free, &mut 0) }))
     }
 
     /// The device's id, which is its ordinal.
@@ -147,13 +118,20 @@ impl Context {
 }
 
 impl Shared {
-    /// Makes driver calls with this context current.
+    /// Makes driver calls with this context current, in the mode in which they are allowed while a
+    /// graph is being captured elsewhere. In any other, querying an event would end that capture.
     pub(super) fn enter<T>(
         &self,
         calls: impl FnOnce(&Driver) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        // SAFETY: the context is retained, or its owner has vouched for it.
-        unsafe { with_current(self.driver, self.handle, || calls(self.driver)) }
+        let mut mode = driver::CAPTURE_MODE_RELAXED;
+        // SAFETY: the pointer is to a mode, and the context is retained or vouched for.
+        unsafe {
+            self.driver.cuThreadExchangeStreamCaptureMode(&mut mode)?;
+            let result = with_current(self.driver, self.handle, || calls(self.driver));
+            let _ = self.driver.cuThreadExchangeStreamCaptureMode(&mut mode);
+            result
+        }
     }
 }
 
@@ -176,10 +154,6 @@ unsafe fn with_current<T>(
         let _ = output(|popped| driver.cuCtxPopCurrent_v2(popped));
         result
     }
-}
-
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Drop for Shared {

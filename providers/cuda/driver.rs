@@ -9,13 +9,17 @@ use libloading::Library;
 use crate::{Error, ErrorKind};
 
 type Code = c_uint;
-const ERROR_OUT_OF_MEMORY: Code = 2;
+pub(super) const ERROR_OUT_OF_MEMORY: Code = 2;
 const ERROR_NO_DEVICE: Code = 100;
 const ERROR_NOT_SUPPORTED: Code = 801;
 pub(super) const ERROR_NOT_READY: Code = 600;
 
 pub(super) const ATTRIBUTE_CONCURRENT_MANAGED_ACCESS: c_uint = 89;
 pub(super) const ATTRIBUTE_VIRTUAL_MEMORY: c_uint = 102;
+pub(super) const ATTRIBUTE_POSIX_DESCRIPTORS: c_uint = 103;
+pub(super) const ATTRIBUTE_RDMA_WITH_VIRTUAL_MEMORY: c_uint = 110;
+pub(super) const CAPTURE_MODE_RELAXED: c_uint = 2;
+pub(super) const HANDLE_POSIX_DESCRIPTOR: c_uint = 1;
 pub(super) const EVENT_DISABLE_TIMING: c_uint = 2;
 pub(super) const STREAM_NON_BLOCKING: c_uint = 1;
 pub(super) const HOST_ALLOC_PORTABLE: c_uint = 1;
@@ -48,7 +52,9 @@ pub(super) struct AllocationProperties {
     handle_types: c_uint,
     location: Location,
     windows_metadata: *mut c_void,
-    flags: [u8; 8],
+    compression: u8,
+    is_rdma_capable: u8,
+    reserved: [u8; 6],
 }
 
 /// `CUmemLocation`.
@@ -66,21 +72,26 @@ pub(super) struct Access {
 }
 
 impl AllocationProperties {
-    pub(super) fn on(device: c_int) -> Self {
+    /// For memory on `device` that can be exported, and that network cards can reach, if so told.
+    pub(super) fn on(device: c_int, has_descriptors: bool, has_rdma: bool) -> Self {
         let location = Location { kind: LOCATION_DEVICE, id: device };
         Self {
             kind: ALLOCATION_PINNED,
-            handle_types: 0,
+            handle_types: if has_descriptors { HANDLE_POSIX_DESCRIPTOR } else { 0 },
             location,
             windows_metadata: null_mut(),
-            flags: [0; 8],
+            compression: 0,
+            is_rdma_capable: has_rdma.into(),
+            reserved: [0; 6],
         }
     }
 }
 
 impl Access {
-    pub(super) fn read_write(device: c_int) -> Self {
-        Self { location: Location { kind: LOCATION_DEVICE, id: device }, flags: ACCESS_READ_WRITE }
+    /// Lets `device` read and write, or do neither.
+    pub(super) fn new(device: c_int, is_allowed: bool) -> Self {
+        let flags = if is_allowed { ACCESS_READ_WRITE } else { 0 };
+        Self { location: Location { kind: LOCATION_DEVICE, id: device }, flags }
     }
 }
 
@@ -123,6 +134,9 @@ functions! {
     cuDeviceGetName(name: *mut c_char, len: c_int, device: c_int);
     cuDeviceTotalMem_v2(bytes: *mut usize, device: c_int);
     cuDeviceGetAttribute(value: *mut c_int, attribute: c_uint, device: c_int);
+    cuDeviceCanAccessPeer(answer: *mut c_int, device: c_int, peer: c_int);
+    cuThreadExchangeStreamCaptureMode(mode: *mut c_uint);
+    cuMemGetInfo_v2(free: *mut usize, total: *mut usize);
     cuDevicePrimaryCtxRetain(context: *mut Handle, device: c_int);
     cuDevicePrimaryCtxRelease_v2(device: c_int);
     cuCtxGetCurrent(context: *mut Handle);
@@ -245,8 +259,12 @@ mod tests {
             offset_of!(CUmemAllocationProp, win32HandleMetaData)
         );
         assert_eq!(
-            offset_of!(AllocationProperties, flags),
+            offset_of!(AllocationProperties, compression),
             offset_of!(CUmemAllocationProp, allocFlags)
+        );
+        assert_eq!(
+            offset_of!(AllocationProperties, is_rdma_capable),
+            offset_of!(CUmemAllocationProp, allocFlags.gpuDirectRDMACapable)
         );
         assert_eq!(size_of::<Location>(), size_of::<CUmemLocation>());
         assert_eq!(offset_of!(Location, id), offset_of!(CUmemLocation, id));
@@ -269,6 +287,19 @@ mod tests {
             (
                 ATTRIBUTE_VIRTUAL_MEMORY,
                 CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED as u32,
+            ),
+            (
+                ATTRIBUTE_POSIX_DESCRIPTORS,
+                CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED as u32,
+            ),
+            (
+                ATTRIBUTE_RDMA_WITH_VIRTUAL_MEMORY,
+                CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED as u32,
+            ),
+            (CAPTURE_MODE_RELAXED, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as u32),
+            (
+                HANDLE_POSIX_DESCRIPTOR,
+                CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR.0,
             ),
             (EVENT_DISABLE_TIMING, CUevent_flags::CU_EVENT_DISABLE_TIMING as u32),
             (STREAM_NON_BLOCKING, CUstream_flags::CU_STREAM_NON_BLOCKING as u32),

@@ -21,7 +21,10 @@
 //! ```
 
 mod context;
+mod device;
 mod driver;
+mod pages;
+mod peers;
 mod provider;
 mod stream;
 

@@ -2,10 +2,14 @@
 
 use std::ptr::{NonNull, null_mut};
 
-use super::context::lock;
-use super::driver::{self, Access, AllocationProperties, Driver, output};
-use super::{Context, CudaStream};
-use crate::{Capabilities, Error, ErrorKind, MemoryType, Provider, RegionRequest, VirtualMemory};
+use super::context::Context;
+use super::driver::{self, Driver, output};
+use super::pages::Pages;
+use super::stream::CudaStream;
+use crate::providers::lock::lock;
+use crate::{
+    Capabilities, Error, ErrorKind, MemoryType, PageHandles, Provider, RegionRequest, VirtualMemory,
+};
 
 /// The driver takes device memory in these steps, whatever is asked for.
 const DEVICE_GRANULARITY: usize = 2 << 20;
@@ -13,25 +17,33 @@ const HOST_GRANULARITY: usize = 64 << 10;
 
 /// Provides one type of CUDA memory. [`Context::provider`] makes it.
 ///
-/// Device memory is virtual where the device allows. Such memory is for its own device only: peers
-/// cannot reach it, and it has no IPC handle. Freeing a region that is not virtual waits for the
-/// device, because `cuMemFree` does.
+/// Device memory is virtual where the device allows. Freeing a region that is not virtual waits for
+/// the device, because `cuMemFree` does.
 #[derive(Clone, Debug)]
 pub struct Cuda {
     context: Context,
     memory_type: MemoryType,
-    virtual_memory: bool,
+    pages: Option<Pages>,
+}
+
+impl Context {
+    /// A provider of device memory, pinned host memory, or managed ([`MemoryType::Shared`]) memory.
+    pub fn provider(&self, memory_type: MemoryType) -> Cuda {
+        Cuda { context: self.clone(), memory_type, pages: None }.with_virtual_memory(true)
+    }
 }
 
 impl Cuda {
-    pub(super) fn new(context: Context, memory_type: MemoryType) -> Self {
-        Self { context, memory_type, virtual_memory: true }
-    }
-
     /// Says whether to offer virtual memory where it works, as is the default.
     #[must_use]
     pub fn with_virtual_memory(mut self, wanted: bool) -> Self {
-        self.virtual_memory = wanted;
+        let size = self
+            .context
+            .0
+            .device
+            .page_size
+            .filter(|_| wanted && self.memory_type == MemoryType::Device);
+        self.pages = size.map(|size| Pages { context: self.context.clone(), size });
         self
     }
 
@@ -80,7 +92,7 @@ unsafe impl Provider for Cuda {
                 .with_device(self.context.device())
                 .with_cpu_access(device.shares_managed),
             MemoryType::Device => {
-                let pages = device.page_size.filter(|_| self.virtual_memory);
+                let pages = self.pages.as_ref().map(|pages| pages.size);
                 capabilities
                     .with_device(self.context.device())
                     .with_granularity(DEVICE_GRANULARITY)
@@ -152,26 +164,23 @@ unsafe impl Provider for Cuda {
     }
 
     unsafe fn map(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
-        let (start, device) = (start.as_ptr(), self.context.0.device.ordinal);
-        // SAFETY: the caller vouches for the pages, and nothing uses them before this returns.
-        self.context.0.enter(|driver| unsafe {
-            let memory = output(|memory| {
-                driver.cuMemCreate(memory, size, &AllocationProperties::on(device), 0)
-            })?;
-            let mapped = driver.cuMemMap(start, size, 0, memory, 0);
+        let memory = self.context.0.create(size)?;
+        // SAFETY: the caller vouches for the pages, and the handle is ours.
+        unsafe {
+            let mapped = self.context.0.map(start, size, &[memory]);
             // From here on the mapping alone keeps the memory, so unmapping frees it.
-            let released = driver.cuMemRelease(memory);
+            let released = self.context.0.release(memory);
             mapped?;
-            released
-                .and_then(|()| driver.cuMemSetAccess(start, size, &Access::read_write(device), 1))
-                .inspect_err(|_| {
-                    let _ = driver.cuMemUnmap(start, size);
-                })
-        })
+            released.inspect_err(|_| _ = self.context.0.unmap(start, size))
+        }
     }
 
     unsafe fn unmap(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
         // SAFETY: the caller's promise.
-        self.context.0.enter(|driver| unsafe { driver.cuMemUnmap(start.as_ptr(), size) })
+        unsafe { self.context.0.unmap(start, size) }
+    }
+
+    fn page_handles(&self) -> Option<&dyn PageHandles> {
+        self.pages.as_ref().map(|pages| pages as _)
     }
 }

@@ -2,9 +2,9 @@
 
 use std::ffi::c_void;
 
-use super::Context;
-use super::context::lock;
+use super::context::Context;
 use super::driver::{self, Handle, output};
+use crate::providers::lock::lock;
 use crate::{Error, ErrorKind, Fence, Stream};
 
 /// `CU_STREAM_PER_THREAD`.

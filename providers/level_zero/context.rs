@@ -10,10 +10,9 @@ use super::device::Device;
 use super::events::{Events, runs_no_work};
 use super::native::{Handle, Native, call, create, enumerate, not_installed, text};
 use super::pages::Pages;
-use super::provider::LevelZero;
 use super::queue::Queue;
 use super::residency::Peers;
-use crate::{DeviceId, Error, ErrorKind, MemoryType};
+use crate::{DeviceId, Error, ErrorKind};
 
 /// How long the first barrier on a device is waited for. A device that takes longer is only busy.
 const PROBE_NANOSECONDS: u64 = 100_000_000;
@@ -150,23 +149,6 @@ impl Context {
     /// The `ze_context_handle_t`.
     pub fn as_raw(&self) -> *mut c_void {
         self.0.native.context.0
-    }
-
-    /// A provider of one type of memory.
-    ///
-    /// Device memory needs a `device`. Shared memory may have one, which it then prefers. Host
-    /// memory has none, and ignores one that is given.
-    pub fn provider(
-        &self,
-        memory_type: MemoryType,
-        device: Option<DeviceId>,
-    ) -> Result<LevelZero, Error> {
-        let home = match (memory_type, device) {
-            (MemoryType::Device, None) => return Err(invalid("device memory needs a device")),
-            (MemoryType::Host, _) | (_, None) => None,
-            (_, Some(device)) => Some(self.index_of(device)?),
-        };
-        Ok(LevelZero::new(self.clone(), memory_type, home))
     }
 
     /// Sets the other devices on which the memory of `device` is resident, where its provider has

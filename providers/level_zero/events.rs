@@ -10,7 +10,8 @@ use std::sync::{Arc, Mutex};
 
 use level_zero_sys::*;
 
-use super::native::{Handle, Native, call, check, create, is_device_lost, lock};
+use super::native::{Handle, Native, call, check, create, is_device_lost};
+use crate::providers::lock::lock;
 use crate::{Error, ErrorKind};
 
 const EVENTS_PER_POOL: u32 = 32;

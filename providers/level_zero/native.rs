@@ -2,7 +2,6 @@
 
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use level_zero_sys::*;
 
@@ -101,9 +100,4 @@ pub(super) fn enumerate<T: Clone>(
 pub(super) fn text(field: &[std::ffi::c_char]) -> String {
     let bytes = field.iter().flat_map(|char| char.to_ne_bytes()).take_while(|&byte| byte != 0);
     String::from_utf8_lossy(&bytes.collect::<Vec<_>>()).into_owned()
-}
-
-/// Locks despite poison: no state here is left half changed by a panic.
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -6,8 +6,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use level_zero_sys::*;
 
-use super::native::{Handle, Native, call, create, lock};
+use super::native::{Handle, Native, call, create};
 use super::regions::check_request;
+use crate::providers::lock::lock;
 use crate::{Error, ErrorKind, RegionRequest};
 
 /// The driver's page grows with the size that it is asked about. That of a size this large suits
@@ -96,44 +97,51 @@ impl Pages {
     ///
     /// These are whole, unmapped pages of one reserved range.
     pub(super) unsafe fn map(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
-        let (loader, context) = (self.native.loader, self.native.context.0);
-        let mut desc = ze_physical_mem_desc_t { size, ..Default::default() };
-        // SAFETY: the handles are valid, and the size is whole pages.
-        let physical = Handle::from(create(|physical| unsafe {
-            call!(loader, zePhysicalMemCreate(context, self.device.0, &mut desc, physical))
-        })?);
+        let physical = self.create(size)?;
         // SAFETY: the caller vouches for the pages, and the memory is of their size.
-        if let Err(error) = unsafe { self.attach(start, size, physical) } {
-            // SAFETY: it is mapped nowhere.
-            unsafe { loader.zePhysicalMemDestroy(context, physical.0) };
-            return Err(error);
-        }
-        Ok(())
+        unsafe { self.attach(start, size, physical).inspect_err(|_| _ = self.destroy(physical)) }
     }
 
     /// # Safety
     ///
     /// `start` and `size` are those of one [`map`](Self::map), and nothing uses the pages.
     pub(super) unsafe fn unmap(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
+        // SAFETY: the caller's promise. The memory is then mapped nowhere, and the pages are vacant.
+        unsafe {
+            let physical = self.detach(start, size)?;
+            match self.destroy(physical) {
+                // A failed call must leave the pages mapped. If they cannot be, they are gone, and
+                // only success is the truth about them.
+                Err(error) if self.attach(start, size, physical).is_ok() => Err(error),
+                _ => Ok(()),
+            }
+        }
+    }
+
+    pub(super) fn create(&self, size: usize) -> Result<Handle, Error> {
         let (loader, context) = (self.native.loader, self.native.context.0);
-        let physical = take(&self.mappings, start, "mapping")?;
+        let mut desc = ze_physical_mem_desc_t { size, ..Default::default() };
+        // SAFETY: the handles are valid, and the size is whole pages.
+        let physical = create(|physical| unsafe {
+            call!(loader, zePhysicalMemCreate(context, self.device.0, &mut desc, physical))
+        });
+        physical.map(Handle::from)
+    }
+
+    /// # Safety
+    ///
+    /// The memory is this device's, and is mapped nowhere.
+    pub(super) unsafe fn destroy(&self, physical: Handle) -> Result<(), Error> {
         // SAFETY: the caller's promise.
-        unsafe { call!(loader, zeVirtualMemUnmap(context, start.as_ptr().cast(), size)) }
-            .inspect_err(|_| _ = lock(&self.mappings).insert(start.into(), physical))?;
-        // SAFETY: it is mapped nowhere now.
-        match unsafe { call!(loader, zePhysicalMemDestroy(context, physical.0)) } {
-            // A failed call must leave the pages mapped. If they cannot be, they are gone, and only
-            // success is the truth about them.
-            // SAFETY: the pages and the memory were just parted.
-            Err(error) if unsafe { self.attach(start, size, physical) }.is_ok() => Err(error),
-            _ => Ok(()),
+        unsafe {
+            call!(self.native.loader, zePhysicalMemDestroy(self.native.context.0, physical.0))
         }
     }
 
     /// # Safety
     ///
     /// As for [`map`](Self::map), and `physical` is unmapped memory of that size.
-    unsafe fn attach(
+    pub(super) unsafe fn attach(
         &self,
         start: NonNull<u8>,
         size: usize,
@@ -142,9 +150,27 @@ impl Pages {
         let (loader, context) = (self.native.loader, self.native.context.0);
         let (address, access) = (start.as_ptr().cast(), ZE_MEMORY_ACCESS_ATTRIBUTE_READWRITE);
         // SAFETY: the caller's promise.
-        unsafe { call!(loader, zeVirtualMemMap(context, address, size, physical.0, 0, access)) }?;
-        lock(&self.mappings).insert(start.into(), physical);
-        Ok(())
+        let mapped = unsafe {
+            call!(loader, zeVirtualMemMap(context, address, size, physical.0, 0, access))
+        };
+        // Intel's driver can fail once it has mapped the range, and crashes if that memory then goes.
+        if mapped.as_ref().is_err_and(|error| error.kind() != ErrorKind::Unsupported) {
+            // SAFETY: the pages are ours, and nothing uses them.
+            unsafe { loader.zeVirtualMemUnmap(context, address, size) };
+        }
+        mapped.map(|()| _ = lock(&self.mappings).insert(start.into(), physical))
+    }
+
+    /// # Safety
+    ///
+    /// `start` and `size` are those of one mapping, and nothing uses the pages.
+    pub(super) unsafe fn detach(&self, start: NonNull<u8>, size: usize) -> Result<Handle, Error> {
+        let (loader, context) = (self.native.loader, self.native.context.0);
+        let physical = take(&self.mappings, start, "mapping")?;
+        // SAFETY: the caller's promise.
+        unsafe { call!(loader, zeVirtualMemUnmap(context, start.as_ptr().cast(), size)) }
+            .inspect_err(|_| _ = lock(&self.mappings).insert(start.into(), physical))?;
+        Ok(physical)
     }
 }
 

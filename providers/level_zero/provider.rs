@@ -4,12 +4,15 @@ use std::ptr::NonNull;
 
 use super::context::{Context, DeviceIndex, invalid};
 use super::device::Device;
-use super::native::is_device_lost;
+use super::native::{Handle, is_device_lost};
 use super::pages::Pages;
 use super::regions::{self, FreePolicy, MAX_ALIGN, Source};
 use super::residency::{Extent, make_resident};
 use crate::providers::Residency;
-use crate::{Capabilities, Error, ErrorKind, MemoryType, Provider, RegionRequest, VirtualMemory};
+use crate::{
+    Capabilities, DeviceId, Error, ErrorKind, MemoryType, PageHandle, PageHandles, Provider,
+    RegionRequest, VirtualMemory,
+};
 
 const HOST_GRANULARITY: usize = 4 << 10;
 const DEVICE_GRANULARITY: usize = 64 << 10;
@@ -33,12 +36,27 @@ pub struct LevelZero {
     virtual_memory: bool,
 }
 
-impl LevelZero {
-    pub(super) fn new(
-        context: Context,
+impl Context {
+    /// A provider of one type of memory.
+    ///
+    /// Device memory needs a `device`. Shared memory may have one, which it then prefers. Host
+    /// memory has none, and ignores one that is given.
+    pub fn provider(
+        &self,
         memory_type: MemoryType,
-        home: Option<DeviceIndex>,
-    ) -> Self {
+        device: Option<DeviceId>,
+    ) -> Result<LevelZero, Error> {
+        let home = match (memory_type, device) {
+            (MemoryType::Device, None) => return Err(invalid("device memory needs a device")),
+            (MemoryType::Host, _) | (_, None) => None,
+            (_, Some(device)) => Some(self.index_of(device)?),
+        };
+        Ok(LevelZero::new(self.clone(), memory_type, home))
+    }
+}
+
+impl LevelZero {
+    fn new(context: Context, memory_type: MemoryType, home: Option<DeviceIndex>) -> Self {
         Self {
             context,
             memory_type,
@@ -46,7 +64,7 @@ impl LevelZero {
             residency: Residency::default_for(memory_type),
             free_policy: FreePolicy::default(),
             ordinal: 0,
-            virtual_memory: true,
+            virtual_memory: false,
         }
     }
 
@@ -74,7 +92,9 @@ impl LevelZero {
         self
     }
 
-    /// Says whether to offer virtual memory where it works, as is the default.
+    /// Says whether to offer virtual memory where it works. Off by default, as Intel's driver
+    /// keeps every page of a range in use for as long as work on any block in it runs. Turn it on
+    /// only if the device is idle whenever a manager may move or release pages: see the manual.
     ///
     /// It is for device memory only. Pages have no ordinal and no free policy, so it is not offered
     /// once either is set.
@@ -243,6 +263,10 @@ unsafe impl Provider for LevelZero {
         self.release(Extent::new(start, size), || unsafe { pages.unmap(start, size) })
     }
 
+    fn page_handles(&self) -> Option<&dyn PageHandles> {
+        self.pages().is_ok().then_some(self)
+    }
+
     fn supports_streams(&self) -> bool {
         // A device that is short of memory now has streams all the same.
         let runs_work = |index| {
@@ -250,5 +274,48 @@ unsafe impl Provider for LevelZero {
             matches!(probed, Ok(_) | Err(ErrorKind::OutOfMemory))
         };
         self.home.map_or_else(|| self.context.indices().any(runs_work), runs_work)
+    }
+}
+
+fn physical(page: PageHandle) -> Handle {
+    Handle(std::ptr::with_exposed_provenance_mut(page.get() as usize))
+}
+
+// SAFETY: each handle is physical memory of its own, and a mapping that fails is undone.
+unsafe impl PageHandles for LevelZero {
+    fn maps_twice(&self) -> bool {
+        false
+    }
+
+    fn create_page(&self) -> Result<PageHandle, Error> {
+        let (pages, size) = self.pages()?;
+        pages.create(size).map(|physical| PageHandle::new(physical.0.expose_provenance() as u64))
+    }
+
+    unsafe fn destroy_page(&self, page: PageHandle) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        unsafe { self.pages()?.0.destroy(physical(page)) }
+    }
+
+    unsafe fn map_pages(&self, start: NonNull<u8>, handles: &[PageHandle]) -> Result<(), Error> {
+        let ((pages, size), mut mapped) = (self.pages()?, 0);
+        let at = |index: usize| start.map_addr(|address| address.saturating_add(index * size));
+        // SAFETY: the caller vouches for the pages, and nothing uses them before this returns.
+        unsafe {
+            let result = handles.iter().enumerate().try_for_each(|(index, &page)| {
+                pages.attach(at(index), size, physical(page))?;
+                mapped += 1;
+                self.make_resident(Extent::new(at(index), size))
+            });
+            result.inspect_err(|_| {
+                (0..mapped).for_each(|index| _ = self.unmap_page(at(index), handles[index]))
+            })
+        }
+    }
+
+    unsafe fn unmap_page(&self, start: NonNull<u8>, _: PageHandle) -> Result<(), Error> {
+        let (pages, size) = self.pages()?;
+        // SAFETY: the caller's promise.
+        self.release(Extent::new(start, size), || unsafe { pages.detach(start, size) }.map(drop))
     }
 }

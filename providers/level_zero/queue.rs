@@ -9,7 +9,8 @@ use level_zero_sys::*;
 
 use super::device::Device;
 use super::events::{Event, Events, Held};
-use super::native::{Handle, call, create, is_device_lost, lock};
+use super::native::{Handle, call, create, is_device_lost};
+use crate::providers::lock::lock;
 use crate::{Error, ErrorKind};
 
 pub(super) struct Queue {

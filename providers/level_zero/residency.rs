@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
 
-use super::native::{Handle, Native, call, is_device_lost, lock};
+use super::native::{Handle, Native, call, is_device_lost};
+use crate::providers::lock::lock;
 use crate::{Error, ErrorKind};
 
 /// A region or a mapping.

@@ -3,200 +3,9 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::PAGE;
+use super::capabilities::Capabilities;
+use super::pages::PageHandles;
 use crate::error::{Error, ErrorKind};
-
-/// Where a block lives, in the terms of unified shared memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum MemoryType {
-    /// In the host's memory, pinned if a driver gave it.
-    Host,
-    /// On one device.
-    Device,
-    /// Migrates between the host and a device. CUDA calls this managed memory.
-    Shared,
-}
-
-/// Names a device, by a number of the provider's choice such as its native handle.
-///
-/// When a device is full, a manager takes idle memory from the registry's other sub-pools with
-/// the same id.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct DeviceId(u64);
-
-impl DeviceId {
-    /// The id with this number.
-    pub const fn new(id: u64) -> Self {
-        Self(id)
-    }
-
-    /// The number.
-    pub const fn get(self) -> u64 {
-        self.0
-    }
-}
-
-/// What a [`Provider`] can do. A sub-pool reads it once, when it is made.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Capabilities {
-    memory_type: MemoryType,
-    device: Option<DeviceId>,
-    granularity: usize,
-    max_align: usize,
-    max_size: usize,
-    cpu_access: bool,
-    fresh_is_zero: bool,
-    virtual_memory: Option<VirtualMemory>,
-}
-
-impl Capabilities {
-    /// The least that a provider can promise: regions of any size in 4 KiB steps, aligned to
-    /// 4 KiB, on no device, that the CPU must not touch.
-    pub const fn new(memory_type: MemoryType) -> Self {
-        Self {
-            memory_type,
-            device: None,
-            granularity: PAGE,
-            max_align: PAGE,
-            max_size: usize::MAX,
-            cpu_access: false,
-            fresh_is_zero: false,
-            virtual_memory: None,
-        }
-    }
-
-    /// Sets the device that the memory belongs to.
-    #[must_use]
-    pub const fn with_device(mut self, device: DeviceId) -> Self {
-        self.device = Some(device);
-        self
-    }
-
-    /// Sets the step of region sizes: a power of two, 4 KiB or more.
-    #[must_use]
-    pub const fn with_granularity(mut self, bytes: usize) -> Self {
-        self.granularity = bytes;
-        self
-    }
-
-    /// Sets the largest alignment that the provider honours: a power of two, 4 KiB or more.
-    /// For larger ones the manager asks for a longer region and aligns within it.
-    #[must_use]
-    pub const fn with_max_align(mut self, bytes: usize) -> Self {
-        self.max_align = bytes;
-        self
-    }
-
-    /// Sets the size of the largest region.
-    #[must_use]
-    pub const fn with_max_size(mut self, bytes: usize) -> Self {
-        self.max_size = bytes;
-        self
-    }
-
-    /// Says whether the CPU may read and write the memory at any time.
-    #[must_use]
-    pub const fn with_cpu_access(mut self, allowed: bool) -> Self {
-        self.cpu_access = allowed;
-        self
-    }
-
-    /// Says whether new regions and newly mapped pages always read as zero.
-    #[must_use]
-    pub const fn with_fresh_is_zero(mut self, zero: bool) -> Self {
-        self.fresh_is_zero = zero;
-        self
-    }
-
-    /// Says whether, and how, the provider reserves addresses and maps pages in them.
-    #[must_use]
-    pub const fn with_virtual_memory(mut self, virtual_memory: Option<VirtualMemory>) -> Self {
-        self.virtual_memory = virtual_memory;
-        self
-    }
-
-    /// The type of the memory.
-    pub const fn memory_type(&self) -> MemoryType {
-        self.memory_type
-    }
-
-    /// The device that the memory belongs to.
-    pub const fn device(&self) -> Option<DeviceId> {
-        self.device
-    }
-
-    /// The step of region sizes.
-    pub const fn granularity(&self) -> usize {
-        self.granularity
-    }
-
-    /// The largest alignment that the provider honours.
-    pub const fn max_align(&self) -> usize {
-        self.max_align
-    }
-
-    /// The size of the largest region.
-    pub const fn max_size(&self) -> usize {
-        self.max_size
-    }
-
-    /// Whether the CPU may read and write the memory.
-    pub const fn cpu_access(&self) -> bool {
-        self.cpu_access
-    }
-
-    /// Whether new memory always reads as zero.
-    pub const fn fresh_is_zero(&self) -> bool {
-        self.fresh_is_zero
-    }
-
-    /// How the provider maps pages, if it can.
-    pub const fn virtual_memory(&self) -> Option<VirtualMemory> {
-        self.virtual_memory
-    }
-
-    pub(crate) fn validate(&self) -> Result<(), Error> {
-        let page_size = self.virtual_memory.map_or(PAGE, |pages| pages.page_size);
-        let steps = [
-            ("granularity", self.granularity),
-            ("largest alignment", self.max_align),
-            ("page size", page_size),
-        ];
-        match steps.into_iter().find(|&(_, bytes)| !bytes.is_power_of_two() || bytes < PAGE) {
-            None => Ok(()),
-            Some((name, bytes)) => Err(Error::new(
-                ErrorKind::InvalidConfig,
-                format!("the provider's {name} is {bytes}, not a power of two of 4096 or more"),
-            )),
-        }
-    }
-}
-
-/// How a provider reserves addresses and maps pages in them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct VirtualMemory {
-    page_size: usize,
-    range_size: usize,
-}
-
-impl VirtualMemory {
-    /// Pages of `page_size` bytes (a power of two, 4 KiB or more), in address ranges that are best
-    /// reserved `range_size` bytes at a time. Twice the device's memory is a good range.
-    pub const fn new(page_size: usize, range_size: usize) -> Self {
-        Self { page_size, range_size }
-    }
-
-    /// The step in which memory is mapped.
-    pub const fn page_size(self) -> usize {
-        self.page_size
-    }
-
-    /// How many bytes of addresses to reserve at a time.
-    pub const fn range_size(self) -> usize {
-        self.range_size
-    }
-}
 
 /// The region, or range of addresses, that a provider is asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -298,10 +107,24 @@ pub unsafe trait Provider: Send + Sync + 'static {
     ///
     /// # Safety
     ///
-    /// `start` and `size` are those of that call, and nothing uses the pages.
+    /// `start` and `size` are those of that call or, if the provider
+    /// [allows it](Self::unmaps_any_pages), any mapped pages. Nothing uses them.
     unsafe fn unmap(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
         let _ = (start, size);
         Err(no_virtual_memory())
+    }
+
+    /// Whether [`unmap`](Self::unmap) takes any mapped pages of a range, however they were mapped.
+    /// If not, a manager maps one page in each call, so that each can go back by itself.
+    fn unmaps_any_pages(&self) -> bool {
+        false
+    }
+
+    /// The provider's pages apart from their addresses, which lets a manager move idle ones. It
+    /// then uses those in place of [`map`](Self::map) and [`unmap`](Self::unmap). The answer never
+    /// changes.
+    fn page_handles(&self) -> Option<&dyn PageHandles> {
+        None
     }
 
     /// Whether the device can order allocations and frees on a stream. A sub-pool asks once, the
@@ -352,6 +175,14 @@ unsafe impl<P: Provider + ?Sized> Provider for Arc<P> {
     unsafe fn unmap(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
         // SAFETY: as for `free`.
         unsafe { P::unmap(self, start, size) }
+    }
+
+    fn unmaps_any_pages(&self) -> bool {
+        P::unmaps_any_pages(self)
+    }
+
+    fn page_handles(&self) -> Option<&dyn PageHandles> {
+        P::page_handles(self)
     }
 
     fn supports_streams(&self) -> bool {

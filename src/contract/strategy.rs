@@ -1,10 +1,10 @@
-//! Where blocks go: the [`Strategy`] trait and the values that it works with.
+//! Where blocks go: the [`Strategy`] trait and its plan.
 
-use std::fmt;
 use std::ops::Range;
-use std::time::Instant;
 
-use super::provider::Capabilities;
+use super::capabilities::Capabilities;
+use super::reclaim::Reclaim;
+use super::span::{Placement, Region, Span, SpanRequest};
 use crate::error::Error;
 
 /// Decides placement: which span of which region serves a request, and what idle memory goes.
@@ -30,20 +30,28 @@ pub trait Strategy: Send + 'static {
 
     /// Takes the region that [`allocate`](Self::allocate) asked for, and places the span in it.
     ///
-    /// The region is aligned for the request, and is at least as large as the [`Growth`]'s
-    /// minimum. Other calls may have come in between.
+    /// The region is aligned for the request, and is at least as large as the
+    /// [`Growth`](crate::placement::Growth)'s minimum. Other calls may have come in between.
     fn add_region(&mut self, region: Region, request: SpanRequest) -> Span;
 
     /// Takes back a span, exactly as it was handed out. Returns whether the strategy would like a
-    /// [routine](Cause::Routine) call of [`reclaim`](Self::reclaim) now.
+    /// [routine](crate::placement::Cause::Routine) call of [`reclaim`](Self::reclaim) now.
     fn free(&mut self, span: Span) -> bool;
+
+    /// Takes back a span of a virtual region, where the whole pages at `gaps` of that region have
+    /// no memory: they have gone, or were never mapped. The gaps are in rising order, and may reach
+    /// beyond the span to the ends of its pages. By default this is [`free`](Self::free).
+    fn free_unmapped(&mut self, span: Span, gaps: &[Range<usize>]) {
+        let _ = gaps;
+        self.free(span);
+    }
 
     /// Names idle memory to give back: at least [`Reclaim::wanted`] bytes if there are that many,
     /// and whatever else the strategy's own policy no longer keeps.
     fn reclaim(&mut self, reclaim: &mut Reclaim<'_>);
 
     /// Makes a span at least `size` bytes long without moving it, or returns `None` and changes
-    /// nothing. `size` is a multiple of [`PAGE`](super::PAGE), and may be less than it has now.
+    /// nothing. `size` is a multiple of [`PAGE`](crate::placement::PAGE), and may be less than it has now.
     fn resize(&mut self, span: Span, size: usize) -> Option<Span> {
         let _ = (span, size);
         None
@@ -56,6 +64,7 @@ pub(crate) trait Placer: Send {
     fn allocate(&mut self, request: &SpanRequest) -> Placement;
     fn add_region(&mut self, region: Region, request: SpanRequest) -> Span;
     fn free(&mut self, span: &Span) -> bool;
+    fn free_unmapped(&mut self, span: Span, gaps: &[Range<usize>]);
     fn reclaim(&mut self, reclaim: &mut Reclaim<'_>);
     fn resize(&mut self, span: Span, size: usize) -> Option<Span>;
 }
@@ -71,6 +80,10 @@ impl<S: Strategy> Placer for S {
 
     fn free(&mut self, span: &Span) -> bool {
         Strategy::free(self, *span)
+    }
+
+    fn free_unmapped(&mut self, span: Span, gaps: &[Range<usize>]) {
+        Strategy::free_unmapped(self, span, gaps);
     }
 
     fn reclaim(&mut self, reclaim: &mut Reclaim<'_>) {
@@ -89,6 +102,9 @@ pub struct Plan {
     pub(crate) largest_pooled: usize,
     pub(crate) instances: usize,
     pub(crate) may_park: bool,
+    pub(crate) has_short_slabs: bool,
+    /// `None` if no pages move.
+    pub(crate) slack: Option<f64>,
 }
 
 impl Plan {
@@ -97,11 +113,18 @@ impl Plan {
 
     /// A plan with no size classes and one instance, which pools every size.
     pub fn new() -> Self {
-        Self { classes: Vec::new(), largest_pooled: usize::MAX, instances: 1, may_park: false }
+        Self {
+            classes: Vec::new(),
+            largest_pooled: usize::MAX,
+            instances: 1,
+            may_park: false,
+            has_short_slabs: false,
+            slack: None,
+        }
     }
 
     /// Adds a size class, served from thread caches: spans of `slab_size` bytes, a multiple of
-    /// [`PAGE`](super::PAGE), are cut into blocks of `block_size`, a multiple of 8.
+    /// [`PAGE`](crate::placement::PAGE), are cut into blocks of `block_size`, a multiple of 8.
     ///
     /// Classes come in rising order, 255 at most. A request that fits none gets a span to itself.
     #[must_use]
@@ -131,258 +154,27 @@ impl Plan {
         self.may_park = allowed;
         self
     }
+
+    /// Lets the manager ask for a slab shorter than its class's, where a whole one does not fit.
+    /// Off by default, and the block then gets a span to itself.
+    #[must_use]
+    pub fn with_short_slabs(mut self, allowed: bool) -> Self {
+        self.has_short_slabs = allowed;
+        self
+    }
+
+    /// Lets the manager [move](crate::placement::Cause::Move) idle pages, where the provider has
+    /// [handles](crate::PageHandles) for them. It makes new pages instead while the reserved bytes
+    /// exceed the peak of the used bytes by no more than the fraction `slack`. Off by default.
+    #[must_use]
+    pub fn with_moving_pages(mut self, slack: f64) -> Self {
+        self.slack = Some(slack);
+        self
+    }
 }
 
 impl Default for Plan {
     fn default() -> Self {
         Self::new()
-    }
-}
-
-/// The span that a strategy is asked for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SpanRequest {
-    pub(crate) size: usize,
-    pub(crate) align: usize,
-    pub(crate) block_size: Option<usize>,
-}
-
-impl SpanRequest {
-    /// The least size: a multiple of [`PAGE`](super::PAGE), from one page to 4 TiB.
-    #[inline]
-    pub fn size(self) -> usize {
-        self.size
-    }
-
-    /// The alignment of the span's address: a power of two, at least [`PAGE`](super::PAGE).
-    #[inline]
-    pub fn align(self) -> usize {
-        self.align
-    }
-
-    /// The size class, if the span is to be a slab.
-    #[inline]
-    pub fn block_size(self) -> Option<usize> {
-        self.block_size
-    }
-}
-
-/// Names a region within one instance of a strategy. An id is used again once its region is gone.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct RegionId(pub(crate) u32);
-
-impl RegionId {
-    /// The id as a small, dense number, for indexing.
-    #[inline]
-    pub fn index(self) -> usize {
-        self.0 as usize
-    }
-}
-
-/// A region, as a strategy sees it: offsets from zero to its size.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Region {
-    pub(crate) id: RegionId,
-    pub(crate) address: usize,
-    pub(crate) size: usize,
-    pub(crate) is_virtual: bool,
-}
-
-impl Region {
-    /// The region's id.
-    #[inline]
-    pub fn id(self) -> RegionId {
-        self.id
-    }
-
-    /// The size: a multiple of [`PAGE`](super::PAGE).
-    #[inline]
-    pub fn size(self) -> usize {
-        self.size
-    }
-
-    /// Whether this is a range of addresses in which the manager maps pages as spans need them.
-    #[inline]
-    pub fn is_virtual(self) -> bool {
-        self.is_virtual
-    }
-
-    /// How many bytes lie between `offset` and the next address that is a multiple of `align`, a
-    /// power of two.
-    #[inline]
-    pub fn padding(self, offset: usize, align: usize) -> usize {
-        self.address.wrapping_add(offset).wrapping_neg() & align.wrapping_sub(1)
-    }
-}
-
-/// A part of a region: one block, or one slab.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Span {
-    pub(crate) region: RegionId,
-    pub(crate) offset: usize,
-    pub(crate) size: usize,
-    pub(crate) token: usize,
-}
-
-impl Span {
-    /// `size` bytes at `offset` in `region`. Both are multiples of [`PAGE`](super::PAGE).
-    #[inline]
-    pub fn new(region: RegionId, offset: usize, size: usize) -> Self {
-        Self { region, offset, size, token: 0 }
-    }
-
-    /// Attaches a number that comes back with the span, such as the index of the strategy's own
-    /// record of it.
-    #[inline]
-    #[must_use]
-    pub fn with_token(mut self, token: usize) -> Self {
-        self.token = token;
-        self
-    }
-
-    /// The region that the span lies in.
-    #[inline]
-    pub fn region(self) -> RegionId {
-        self.region
-    }
-
-    /// Where the span starts in its region.
-    #[inline]
-    pub fn offset(self) -> usize {
-        self.offset
-    }
-
-    /// The size in bytes.
-    #[inline]
-    pub fn size(self) -> usize {
-        self.size
-    }
-
-    /// The number from [`with_token`](Self::with_token), or zero.
-    #[inline]
-    pub fn token(self) -> usize {
-        self.token
-    }
-
-    #[inline]
-    pub(crate) fn range(self) -> Range<usize> {
-        self.offset..self.offset + self.size
-    }
-}
-
-/// A strategy's answer to a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Placement {
-    /// This span serves it.
-    Span(Span),
-    /// Nothing fits; the strategy needs a region, and has changed nothing.
-    Grow(Growth),
-}
-
-/// The region that a strategy needs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Growth {
-    pub(crate) minimum: usize,
-    pub(crate) preferred: usize,
-    pub(crate) is_virtual: bool,
-}
-
-impl Growth {
-    /// A region of at least `minimum` bytes.
-    pub fn new(minimum: usize) -> Self {
-        Self { minimum, preferred: minimum, is_virtual: false }
-    }
-
-    /// Asks for this many bytes. While memory is short the manager halves it, down to the minimum.
-    #[must_use]
-    pub fn with_preferred(mut self, bytes: usize) -> Self {
-        self.preferred = bytes;
-        self
-    }
-
-    /// Asks for a large [virtual](Region::is_virtual) region instead, where the provider has them.
-    #[must_use]
-    pub fn with_virtual(mut self, wanted: bool) -> Self {
-        self.is_virtual = wanted;
-        self
-    }
-}
-
-/// Why a strategy is asked to reclaim.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Cause {
-    /// Time has passed, or the strategy asked for the call.
-    Routine,
-    /// The instance is about to get a new region, because none of its idle ones fits.
-    Growth,
-    /// A limit, a trim or a full device calls for [`Reclaim::wanted`] bytes.
-    Pressure,
-}
-
-/// The manager's side of a [`Reclaim`].
-pub(crate) trait Releaser {
-    fn wanted(&self) -> usize;
-    fn reserved(&self) -> usize;
-    fn release_region(&mut self, region: RegionId) -> bool;
-    fn release_pages(&mut self, region: RegionId, offsets: Range<usize>, enough: usize) -> usize;
-}
-
-/// One round of giving memory back. The strategy names it; the manager releases it afterwards.
-pub struct Reclaim<'a> {
-    pub(crate) cause: Cause,
-    pub(crate) now: Instant,
-    pub(crate) releaser: &'a mut dyn Releaser,
-}
-
-impl Reclaim<'_> {
-    /// Why this round takes place.
-    pub fn cause(&self) -> Cause {
-        self.cause
-    }
-
-    /// The time of this round.
-    pub fn now(&self) -> Instant {
-        self.now
-    }
-
-    /// How many more bytes the manager wants. It falls as memory is named.
-    pub fn wanted(&self) -> usize {
-        self.releaser.wanted()
-    }
-
-    /// How many bytes this instance holds from the provider. It falls as memory is named.
-    pub fn reserved(&self) -> usize {
-        self.releaser.reserved()
-    }
-
-    /// Offers a region that has no spans. On `true` it is gone, and the strategy forgets it. On
-    /// `false` the strategy keeps it: a stream may still be using it, or the release threshold
-    /// holds it.
-    #[must_use]
-    pub fn release_region(&mut self, region: RegionId) -> bool {
-        self.releaser.release_region(region)
-    }
-
-    /// Offers the pages behind idle `offsets` of a virtual region. They are taken from the end,
-    /// until there are `enough` bytes; returns how many there were. The offsets stay the
-    /// strategy's to place spans in.
-    pub fn release_pages(
-        &mut self,
-        region: RegionId,
-        offsets: Range<usize>,
-        enough: usize,
-    ) -> usize {
-        self.releaser.release_pages(region, offsets, enough)
-    }
-}
-
-impl fmt::Debug for Reclaim<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Reclaim")
-            .field("cause", &self.cause)
-            .field("wanted", &self.wanted())
-            .finish_non_exhaustive()
     }
 }

@@ -16,7 +16,8 @@ use crate::error::{Error, ErrorKind};
 ///   before the call has, and it keeps working after the stream is dropped.
 /// - Submitting work and `record` synchronise with each other, as under a driver's lock.
 /// - Once [`wait_for`](Self::wait_for) has returned `Ok`, no work submitted later starts before that
-///   fence completes, even if the fence is dropped first.
+///   fence completes, even if the fence is dropped first. A fence that is recorded later covers the
+///   wait too, even if no work lies between them.
 pub unsafe trait Stream: Send + Sync + 'static {
     /// Marks the current end of the stream, without waiting for it.
     fn record(&self) -> Result<Box<dyn Fence>, Error>;

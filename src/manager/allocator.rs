@@ -3,7 +3,8 @@
 use std::alloc::Layout;
 use std::ptr::{self, NonNull};
 
-use super::SubPoolHandle;
+use super::handle::SubPoolHandle;
+use crate::error::{Error, ErrorKind};
 use crate::pool::drop_claimed;
 
 /// An `allocator_api2::alloc::Allocator`, so that `Box`, `Vec` and hashbrown's maps can live in a
@@ -12,7 +13,20 @@ use crate::pool::drop_claimed;
 /// It grows and shrinks in place where it can. A clone is one reference count; for many small
 /// boxes, `&PoolAllocator` is an allocator too, and costs nothing.
 #[derive(Clone, Debug)]
-pub struct PoolAllocator(pub(super) SubPoolHandle);
+pub struct PoolAllocator(SubPoolHandle);
+
+impl SubPoolHandle {
+    /// As [`PoolManager::allocator`](crate::PoolManager::allocator).
+    pub fn allocator(&self) -> Result<PoolAllocator, Error> {
+        if !self.capabilities().cpu_access() {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                "the CPU may not read and write this sub-pool's memory",
+            ));
+        }
+        Ok(PoolAllocator(self.clone()))
+    }
+}
 
 impl PoolAllocator {
     #[inline]
@@ -38,7 +52,7 @@ impl PoolAllocator {
 
     #[inline(never)]
     fn put_by_probing(&self, ptr: NonNull<u8>) {
-        self.0.scope().free(ptr).unwrap_or_else(|error| self.0.pool().report_later(error));
+        self.0.pool().budget().note(self.0.scope().free(ptr));
     }
 
     /// # Safety
@@ -47,7 +61,7 @@ impl PoolAllocator {
     unsafe fn change(&self, ptr: NonNull<u8>, old: Layout, new: Layout) -> Option<NonNull<[u8]>> {
         let is_aligned = ptr.addr().get().is_multiple_of(new.align());
         let may_stay = is_aligned && old.size() != 0 && new.size() != 0;
-        let stay = may_stay.then(|| self.0.map().sight(ptr.addr().get())).flatten();
+        let stay = may_stay.then(|| self.0.map().find(ptr.addr().get())).flatten();
         if let Some(found) = &stay {
             // A block that would be left less than half full moves, unless it can shrink.
             let fits = new.size() <= found.size && new.size() >= found.size / 2;

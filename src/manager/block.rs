@@ -43,6 +43,9 @@ impl Block {
 impl Drop for Block {
     #[inline]
     fn drop(&mut self) {
+        if crate::sync::model_is_failing() {
+            return;
+        }
         drop_block(self.0);
     }
 }

@@ -7,13 +7,31 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::keys::KeyTable;
+use super::family::{Family, into_tag};
 use super::log::Log;
-use super::{Inner, Key, Mapping, PoolManager, Registry, into_tag};
+use super::pool_manager::{Key, Mapping, PoolManager};
+use super::registry::Registry;
+use super::sub_pool::SubPool;
+use crate::backing::{CacheLimit, Settings};
+use crate::contract::provider::Provider;
+use crate::contract::strategy::Strategy;
 use crate::error::{Error, ErrorKind};
 use crate::map::Tag;
-use crate::pool::Family;
-use crate::supply::{CacheLimit, Ledger, Limits};
+
+impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
+    /// Starts a manager whose `mapping` says which sub-pool a key gets.
+    ///
+    /// The mapping runs on a key's first use, with no lock held; only callers with the same key
+    /// wait for it. It may refuse a key with an error. Neither that nor a panic is remembered. It
+    /// may use other keys, as long as their mappings do not in turn use this one.
+    pub fn builder(
+        mapping: impl Fn(&K) -> Result<SubPool<S, P>, Error> + Send + Sync + 'static,
+    ) -> Builder<K, S, P> {
+        Builder::new(Box::new(move |key, largest_pooled| {
+            mapping(key)?.into_blueprint(largest_pooled)
+        }))
+    }
+}
 
 /// Sets up a [`PoolManager`]. From [`PoolManager::builder`].
 ///
@@ -22,7 +40,7 @@ use crate::supply::{CacheLimit, Ledger, Limits};
 #[must_use]
 pub struct Builder<K, S, P> {
     mapping: Mapping<K>,
-    limits: Limits,
+    settings: Settings,
     registry: Option<Registry>,
     tag: Option<Tag>,
     log: Option<Box<dyn Write + Send>>,
@@ -30,10 +48,10 @@ pub struct Builder<K, S, P> {
 }
 
 impl<K: Key, S, P> Builder<K, S, P> {
-    pub(super) fn new(mapping: Mapping<K>) -> Self {
+    fn new(mapping: Mapping<K>) -> Self {
         Self {
             mapping,
-            limits: Limits::default(),
+            settings: Settings::default(),
             registry: None,
             tag: None,
             log: None,
@@ -43,48 +61,48 @@ impl<K: Key, S, P> Builder<K, S, P> {
 
     /// Reserved bytes, over all keys, never pass this. There is no maximum by default.
     pub fn max_size(mut self, bytes: usize) -> Self {
-        self.limits.max_size = bytes;
+        self.settings.max_size = bytes;
         self
     }
 
     /// Keeps no more idle bytes than this: a number, or a [`CacheLimit`] that other managers share.
     /// By default the strategy alone decides.
     pub fn cache_limit(mut self, limit: impl Into<CacheLimit>) -> Self {
-        self.limits.cache_limit = Some(limit.into());
+        self.settings.cache_limit = Some(limit.into());
         self
     }
 
     /// Automatic release, by the strategy or when a stream is synchronised, leaves at least this
     /// many bytes reserved. Zero by default.
     pub fn release_threshold(mut self, bytes: usize) -> Self {
-        self.limits.release_threshold = bytes;
+        self.settings.release_threshold = bytes;
         self
     }
 
     /// A larger request goes straight to the provider, and its memory straight back. By default
     /// the strategy decides.
     pub fn largest_pooled(mut self, bytes: usize) -> Self {
-        self.limits.largest_pooled = Some(bytes);
+        self.settings.largest_pooled = Some(bytes);
         self
     }
 
     /// Whether newly reserved memory is zeroed. Reused memory is not. Off by default.
     pub fn zeroed(mut self, zeroed: bool) -> Self {
-        self.limits.zeroed = zeroed;
+        self.settings.zeroed = zeroed;
         self
     }
 
     /// Whether a stream may be made to wait for another, on the device, just so that the pool need
     /// not grow. Off by default: then it waits only where the request would otherwise fail.
     pub fn device_waits(mut self, allowed: bool) -> Self {
-        self.limits.device_waits = allowed;
+        self.settings.device_waits = allowed;
         self
     }
 
     /// How long a request that would otherwise fail waits for pending frees to complete. One second
     /// by default.
     pub fn pending_timeout(mut self, timeout: Duration) -> Self {
-        self.limits.pending_timeout = timeout;
+        self.settings.pending_timeout = timeout;
         self
     }
 
@@ -113,29 +131,21 @@ impl<K: Key, S, P> Builder<K, S, P> {
 
     /// Makes the manager. It has no sub-pool, and reserves nothing, until a key is used.
     pub fn build(self) -> Result<PoolManager<K, S, P>, Error> {
-        if self.limits.max_size == 0 {
+        if self.settings.max_size == 0 {
             return Err(Error::new(
                 ErrorKind::InvalidConfig,
                 "the maximum size is zero; leave it unset for no maximum",
             ));
         }
-        let registry = self.registry.unwrap_or_default();
-        let family =
-            Arc::new(Family::new(Ledger::new(self.limits), registry.pools.clone(), self.tag));
-        Ok(PoolManager::from_inner(Arc::new(Inner {
-            keys: KeyTable::new(),
-            id: family.ledger.id,
-            registry,
-            family,
-            mapping: self.mapping,
-            log: self.log.map(|writer| Arc::new(Log::new(writer))),
-            types: PhantomData,
-        })))
+        let (family, registry) =
+            (Family::new(self.settings, self.tag), self.registry.unwrap_or_default());
+        let log = self.log.map(|writer| Arc::new(Log::new(writer)));
+        Ok(PoolManager::new(family, registry, self.mapping, log))
     }
 }
 
 impl<K, S, P> fmt::Debug for Builder<K, S, P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Builder").field("limits", &self.limits).finish_non_exhaustive()
+        f.debug_struct("Builder").field("settings", &self.settings).finish_non_exhaustive()
     }
 }

@@ -1,13 +1,14 @@
 //! A handle to one sub-pool.
 
 use std::fmt;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::{Block, PoolAllocator};
-use crate::contract::provider::Capabilities;
+use super::block::Block;
+use crate::contract::capabilities::Capabilities;
 use crate::contract::stream::Fence;
-use crate::error::{Error, ErrorKind};
+use crate::error::Error;
 use crate::map::AddressMap;
 use crate::order::StreamHandle;
 use crate::pool::{Pool, Scope, Stats};
@@ -34,13 +35,20 @@ struct Lease(Arc<Pool>);
 
 impl Drop for Lease {
     fn drop(&mut self) {
+        if crate::sync::model_is_failing() {
+            return;
+        }
         self.0.retire();
     }
 }
 
 impl SubPoolHandle {
     pub(super) fn new(pool: Arc<Pool>) -> Self {
-        Self { pool: (&*pool).into(), map: (&*pool.map).into(), _lease: Arc::new(Lease(pool)) }
+        Self {
+            pool: (&*pool).into(),
+            map: (&*pool.backing.map).into(),
+            _lease: Arc::new(Lease(pool)),
+        }
     }
 
     #[inline]
@@ -114,26 +122,15 @@ impl SubPoolHandle {
         self.scope().free_after(ptr, fences.into_iter().collect())
     }
 
-    /// As [`PoolManager::allocator`](crate::PoolManager::allocator).
-    pub fn allocator(&self) -> Result<PoolAllocator, Error> {
-        if !self.capabilities().cpu_access() {
-            return Err(Error::new(
-                ErrorKind::Unsupported,
-                "the CPU may not read and write this sub-pool's memory",
-            ));
-        }
-        Ok(PoolAllocator(self.clone()))
-    }
-
     /// Whether the device supports stream-ordered calls. Without that, they fail as
-    /// [`Unsupported`](ErrorKind::Unsupported).
+    /// [`Unsupported`](crate::ErrorKind::Unsupported).
     pub fn supports_streams(&self) -> bool {
-        self.pool().supports_streams()
+        self.pool().deferred.supports_streams()
     }
 
     /// What the sub-pool's provider can do.
     pub fn capabilities(&self) -> &Capabilities {
-        self.pool().capabilities()
+        &self.pool().backing.capabilities
     }
 
     /// The sub-pool's counters.
@@ -149,3 +146,6 @@ impl fmt::Debug for SubPoolHandle {
             .finish_non_exhaustive()
     }
 }
+
+impl UnwindSafe for SubPoolHandle {}
+impl RefUnwindSafe for SubPoolHandle {}

@@ -26,7 +26,7 @@ struct Found<K>(NonNull<Entry<K>>);
 unsafe impl<K: Sync> Send for Found<K> {}
 
 /// An open-addressing table that is at most half full. Slots are filled in place, and never
-/// emptied: a removal builds a new table.
+/// become empty again: a removal leaves a [`tombstone`].
 struct Slots<K> {
     /// One less than the length, which is a power of two.
     mask: usize,
@@ -43,6 +43,7 @@ pub(super) struct KeyTable<K> {
 
 struct Writer<K> {
     entries: HashTable<Arc<Entry<K>>>,
+    tombstones: usize,
     /// The keys whose mappings are running, and on which threads.
     mapping: Vec<(Arc<K>, ThreadId)>,
 }
@@ -51,6 +52,11 @@ struct Writer<K> {
 #[inline]
 fn hash_of(key: &impl Hash) -> u64 {
     FixedState::default().hash_one(key)
+}
+
+/// What a slot holds in place of a removed entry. No entry has this address.
+fn tombstone<K>() -> *mut Entry<K> {
+    std::ptr::without_provenance_mut(1)
 }
 
 impl<K> Slots<K> {
@@ -69,17 +75,22 @@ impl<K> Slots<K> {
     }
 
     fn insert(&self, entry: &Arc<Entry<K>>) {
-        let mut probe = entry.hash as usize;
-        while !self.slot(probe).load(Relaxed).is_null() {
+        self.replace(entry.hash, null_mut(), Arc::as_ptr(entry).cast_mut());
+    }
+
+    /// Replaces the first `old` on the way of `hash`, which exists.
+    fn replace(&self, hash: u64, old: *mut Entry<K>, new: *mut Entry<K>) {
+        let mut probe = hash as usize;
+        while self.slot(probe).load(Relaxed) != old {
             probe = probe.wrapping_add(1);
         }
-        self.slot(probe).store(Arc::as_ptr(entry).cast_mut(), Release);
+        self.slot(probe).store(new, Release);
     }
 }
 
 impl<K: Hash + Eq + Clone> KeyTable<K> {
     pub(super) fn new() -> Self {
-        let writer = Writer { entries: HashTable::new(), mapping: Vec::new() };
+        let writer = Writer { entries: HashTable::new(), tombstones: 0, mapping: Vec::new() };
         Self {
             slots: AtomicPtr::new(Slots::of(&writer.entries)),
             readers: Readers::new(),
@@ -112,29 +123,30 @@ impl<K: Hash + Eq + Clone> KeyTable<K> {
     fn find<T>(
         &self,
         key: &K,
-        mut note: Guard<'_, Option<Found<K>>>,
+        mut hint: Guard<'_, Option<Found<K>>>,
         visit: impl FnOnce(&SubPoolHandle) -> Option<T>,
     ) -> Option<T> {
-        // SAFETY: an entry is dropped only after every note that could name it is torn up.
-        let entry = match note.as_ref().map(|found| unsafe { found.0.as_ref() }) {
+        // SAFETY: an entry is dropped only after every hint that could name it is cleared.
+        let entry = match hint.as_ref().map(|found| unsafe { found.0.as_ref() }) {
             Some(entry) if entry.key == *key => entry,
-            _ => self.search(key, &mut note)?,
+            _ => self.search(key, &mut hint)?,
         };
         visit(&entry.handle)
     }
 
-    /// Looks in the table, during the read section that `note` belongs to.
+    /// Looks in the table, during the read section that `hint` belongs to.
     #[inline(always)]
-    fn search<'a>(&self, key: &K, note: &'a mut Option<Found<K>>) -> Option<&'a Entry<K>> {
+    fn search<'a>(&self, key: &K, hint: &'a mut Option<Found<K>>) -> Option<&'a Entry<K>> {
         let mut probe = hash_of(key) as usize;
         // SAFETY: nothing that was reachable during a read section is dropped before it ends.
         let slots = unsafe { &*self.slots.load(Acquire) };
         loop {
+            let entry = NonNull::new(slots.slot(probe).load(Acquire))?;
             // SAFETY: as above.
-            let entry = unsafe { slots.slot(probe).load(Acquire).as_ref() }?;
-            if entry.key == *key {
-                *note = Some(Found(entry.into()));
-                return Some(entry);
+            if entry.as_ptr() != tombstone() && unsafe { entry.as_ref() }.key == *key {
+                *hint = Some(Found(entry));
+                // SAFETY: as above.
+                return Some(unsafe { entry.as_ref() });
             }
             probe = probe.wrapping_add(1);
         }
@@ -188,7 +200,7 @@ impl<K: Hash + Eq + Clone> KeyTable<K> {
         writer.mapping.push((key.clone(), thread));
         drop(writer);
 
-        let _turn = Turn { table: self, key: &key };
+        let _running = Running { table: self, key: &key };
         let handle = make(&key)?;
         self.insert(Arc::new(Entry { hash, key: K::clone(&key), handle: handle.clone() }));
         Ok(handle)
@@ -199,45 +211,48 @@ impl<K: Hash + Eq + Clone> KeyTable<K> {
         writer.entries.insert_unique(entry.hash, entry.clone(), |entry| entry.hash);
         // SAFETY: only the holder of the writer's lock replaces the table.
         let slots = unsafe { &*self.slots.load(Acquire) };
-        if 2 * writer.entries.len() <= slots.mask + 1 {
+        if 2 * (writer.entries.len() + writer.tombstones) <= slots.mask + 1 {
             return slots.insert(&entry);
         }
         let old = self.slots.swap(Slots::of(&writer.entries), AcqRel);
+        writer.tombstones = 0;
         drop(writer);
-        self.drop_when_unread(old);
+        self.readers.wait_for_all();
+        // SAFETY: it came from a box, and every read section that could see it has ended.
+        drop(unsafe { Box::from_raw(old) });
     }
 
     pub(super) fn remove(&self, key: &K) -> Option<SubPoolHandle> {
         let hash = hash_of(key);
         let mut writer = self.writer.lock();
         let (entry, _) = writer.entries.find_entry(hash, |entry| entry.key == *key).ok()?.remove();
-        let old = self.slots.swap(Slots::of(&writer.entries), AcqRel);
+        // SAFETY: as in `insert`.
+        let slots = unsafe { &*self.slots.load(Acquire) };
+        slots.replace(hash, Arc::as_ptr(&entry).cast_mut(), tombstone());
+        writer.tombstones += 1;
         drop(writer);
-        self.drop_when_unread(old);
-        Some(entry.handle.clone())
-    }
-
-    fn drop_when_unread(&self, old: *mut Slots<K>) {
         self.readers.wait_for_all();
-        // SAFETY: it came from a box, and every read section that could see it has ended.
-        drop(unsafe { Box::from_raw(old) });
+        Some(entry.handle.clone())
     }
 }
 
 impl<K> Drop for KeyTable<K> {
     fn drop(&mut self) {
+        if crate::sync::model_is_failing() {
+            return;
+        }
         // SAFETY: it came from a box, and no borrow of the table is left.
         drop(unsafe { Box::from_raw(self.slots.load(Acquire)) });
     }
 }
 
-/// A thread's turn to run a key's mapping. However that ends, the next caller gets a turn.
-struct Turn<'a, K> {
+/// A key's mapping in progress. However it ends, the next caller may run it.
+struct Running<'a, K> {
     table: &'a KeyTable<K>,
     key: &'a Arc<K>,
 }
 
-impl<K> Drop for Turn<'_, K> {
+impl<K> Drop for Running<'_, K> {
     fn drop(&mut self) {
         self.table.writer.lock().mapping.retain(|(key, _)| !Arc::ptr_eq(key, self.key));
         self.table.mapping_ended.notify_all();

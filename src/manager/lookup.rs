@@ -2,11 +2,23 @@
 
 use std::any::Any;
 use std::fmt;
+use std::num::NonZero;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::ptr::NonNull;
 
-use super::{ManagerId, PoolManager};
-use crate::contract::provider::{DeviceId, MemoryType};
-use crate::map::{LabelRef, Sighting};
+use crate::contract::capabilities::{DeviceId, MemoryType};
+use crate::map::{BlockView, LabelRef};
+
+/// Names a manager. No id is ever used twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ManagerId(pub(super) NonZero<u64>);
+
+impl ManagerId {
+    /// The id as a number. Never zero.
+    pub const fn get(self) -> u64 {
+        self.0.get()
+    }
+}
 
 /// A block as it was when [`Registry::lookup`](crate::Registry::lookup) found it.
 ///
@@ -16,7 +28,7 @@ pub struct Lookup {
     base: NonNull<u8>,
     size: usize,
     region: (NonNull<u8>, usize),
-    label: LabelRef,
+    pub(super) label: LabelRef,
 }
 
 // SAFETY: nothing is read through the pointers, and the label is `Send` and `Sync`.
@@ -26,8 +38,8 @@ unsafe impl Sync for Lookup {}
 
 impl Lookup {
     #[inline]
-    pub(super) fn new((sighting, label): (Sighting, LabelRef)) -> Self {
-        Self { base: sighting.base, size: sighting.size, region: sighting.region, label }
+    pub(super) fn new((view, label): (BlockView, LabelRef)) -> Self {
+        Self { base: view.base, size: view.size, region: view.region, label }
     }
 
     /// The block's first byte.
@@ -83,16 +95,6 @@ impl Lookup {
     pub fn manager_id(&self) -> ManagerId {
         ManagerId(self.label.manager_id)
     }
-
-    /// The block's manager, if it has this type and has not been dropped.
-    pub fn manager<K, S, P>(&self) -> Option<PoolManager<K, S, P>>
-    where
-        K: Send + Sync + 'static,
-        S: 'static,
-        P: 'static,
-    {
-        self.label.manager.upgrade()?.downcast().ok().map(PoolManager::from_inner)
-    }
 }
 
 impl fmt::Debug for Lookup {
@@ -106,3 +108,6 @@ impl fmt::Debug for Lookup {
             .finish_non_exhaustive()
     }
 }
+
+impl UnwindSafe for Lookup {}
+impl RefUnwindSafe for Lookup {}

@@ -2,14 +2,20 @@
 
 use std::fmt;
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use super::Lookup;
+use hashbrown::HashMap;
+
+use super::family::Roster;
+use super::lookup::Lookup;
+use crate::backing::{Budget, Group};
+use crate::contract::capabilities::DeviceId;
 use crate::contract::stream::Fence;
 use crate::error::Error;
-use crate::map::AddressMap;
+use crate::map::{AddressMap, Identity};
 use crate::order::StreamHandle;
-use crate::pool::{Roster, Scope};
+use crate::pool::{Blueprint, Pool, Scope};
+use crate::sync::Mutex;
 
 /// Finds the block, key and manager of any pointer, across the managers that were built with it.
 ///
@@ -19,18 +25,49 @@ use crate::pool::{Roster, Scope};
 #[derive(Clone)]
 pub struct Registry {
     pub(super) map: Arc<AddressMap>,
-    pub(super) pools: Arc<Roster>,
+    members: Arc<Members>,
+}
+
+#[derive(Default)]
+struct Members {
+    pools: Roster,
+    devices: Mutex<HashMap<Option<DeviceId>, Weak<Group>>>,
 }
 
 impl Registry {
     /// A registry with no managers.
     pub fn new() -> Self {
-        Self { map: Arc::new(AddressMap::new()), pools: Arc::default() }
+        Self { map: Arc::new(AddressMap::new()), members: Arc::default() }
+    }
+
+    pub(super) fn add_pool(
+        &self,
+        blueprint: Blueprint,
+        identity: Identity,
+        budget: Arc<Budget>,
+    ) -> Result<Arc<Pool>, Error> {
+        let device = self.group_of(identity.device);
+        let pool = Pool::new(blueprint, identity, budget, (self.map.clone(), device))?;
+        self.members.pools.add(&pool);
+        Ok(pool)
+    }
+
+    fn group_of(&self, device: Option<DeviceId>) -> Arc<Group> {
+        let mut devices = self.members.devices.lock();
+        devices.get(&device).and_then(Weak::upgrade).unwrap_or_else(|| {
+            if devices.len() == devices.capacity() {
+                devices.retain(|_, group| group.strong_count() > 0);
+            }
+            let group = Arc::default();
+            devices.insert(device, Arc::downgrade(&group));
+            group
+        })
     }
 
     /// The live block that contains `ptr`, if there is one.
     ///
-    /// Any address may be asked about at any time. It takes no lock, and calls no driver.
+    /// Any address may be asked about at any time. It calls no driver, and never waits for an
+    /// allocation or a free. It may take a brief lock that only lookups and tags use.
     #[inline(always)]
     pub fn lookup(&self, ptr: *const u8) -> Option<Lookup> {
         self.map.identify_at_once(ptr.addr()).map(Lookup::new).or_else(|| self.lookup_slowly(ptr))
@@ -76,7 +113,7 @@ impl Registry {
     /// [Maintains](crate::PoolManager::maintain) every manager. That includes those which were
     /// dropped with frees still pending, whose memory goes back once the frees are seen complete.
     pub fn maintain(&self) -> Result<(), Error> {
-        self.pools.members().iter().map(|pool| pool.maintain()).fold(Ok(()), Result::and)
+        self.members.pools.members().iter().map(|pool| pool.maintain()).fold(Ok(()), Result::and)
     }
 
     #[inline]

@@ -43,7 +43,7 @@ pub struct RegionSnapshot {
 impl<K: Clone + Send + Sync + 'static> SubPoolSnapshot<K> {
     pub(super) fn of(pool: &Arc<Pool>) -> Self {
         let extent = |(address, size)| Extent { address, size };
-        let regions = pool.survey().into_iter().map(|region| RegionSnapshot {
+        let regions = pool.heaps.survey().into_iter().map(|region| RegionSnapshot {
             extent: extent((region.base, region.size)),
             backed: region.backed.into_iter().map(extent).collect(),
             blocks: region.blocks.into_iter().map(extent).collect(),

@@ -3,10 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::contract::provider::{Capabilities, Provider};
-use crate::contract::strategy::{Placer, Plan, Strategy};
+use crate::contract::provider::Provider;
+use crate::contract::strategy::{Placer, Strategy};
 use crate::error::{Error, ErrorKind, contain};
-use crate::pool::Observer;
+use crate::pool::{Blueprint, Observer};
 
 /// The description of a sub-pool: a provider, and the settings of the strategy.
 pub struct SubPool<S: Strategy, P> {
@@ -16,16 +16,6 @@ pub struct SubPool<S: Strategy, P> {
     /// Lowers the strategy's default for the largest pooled size.
     pub(crate) usual_largest_pooled: usize,
     pub(crate) observer: Option<Arc<dyn Observer>>,
-}
-
-/// A [`SubPool`] with its types erased.
-pub(super) struct Parts {
-    pub(super) provider: Box<dyn Provider>,
-    /// Valid.
-    pub(super) capabilities: Capabilities,
-    pub(super) plan: Plan,
-    pub(super) new_strategy: Box<dyn Fn() -> Box<dyn Placer> + Send + Sync>,
-    pub(super) observer: Option<Arc<dyn Observer>>,
 }
 
 impl<S: Strategy, P: Provider> SubPool<S, P> {
@@ -52,7 +42,10 @@ impl<S: Strategy, P: Provider> SubPool<S, P> {
         self
     }
 
-    pub(super) fn into_parts(self, managers_largest_pooled: Option<usize>) -> Result<Parts, Error> {
+    pub(super) fn into_blueprint(
+        self,
+        managers_largest_pooled: Option<usize>,
+    ) -> Result<Blueprint, Error> {
         let Self { config, provider, largest_pooled, usual_largest_pooled, observer } = self;
         let capabilities = provider.capabilities();
         capabilities.validate()?;
@@ -62,7 +55,8 @@ impl<S: Strategy, P: Provider> SubPool<S, P> {
             .unwrap_or(plan.largest_pooled.min(usual_largest_pooled));
         let theirs = capabilities.clone();
         let new_strategy = Box::new(move || Box::new(S::new(&config, &theirs)) as Box<dyn Placer>);
-        Ok(Parts { provider: Box::new(provider), capabilities, plan, new_strategy, observer })
+        let observers = observer.into_iter().collect();
+        Ok(Blueprint { provider: Arc::new(provider), capabilities, plan, new_strategy, observers })
     }
 }
 

@@ -11,8 +11,8 @@ use std::ops::Deref;
 use std::ptr::{self, NonNull, null_mut};
 use std::sync::{Arc, Weak};
 
-use super::nursery::Nursery;
-use crate::contract::provider::{DeviceId, MemoryType};
+use super::recycler::Recycler;
+use crate::contract::capabilities::{DeviceId, MemoryType};
 use crate::sync::atomic::AtomicPtr;
 use crate::sync::atomic::Ordering::{AcqRel, Acquire};
 use crate::sync::{Guard, Lock, Mutex, kind, scaled, thread};
@@ -34,9 +34,9 @@ pub(crate) struct Identity {
     pub(crate) device: Option<DeviceId>,
 }
 
-/// Owns a registry's labels and badges. Each one in use keeps it alive.
+/// Owns a registry's labels and label sets. Each one in use keeps it alive.
 #[derive(Default)]
-pub(crate) struct Labels(Mutex<(Nursery<Label>, Nursery<Badge>)>);
+pub(crate) struct Labels(Mutex<(Recycler<Label>, Recycler<LabelSet>)>);
 
 #[derive(Default)]
 #[repr(align(128))]
@@ -82,7 +82,7 @@ unsafe fn release(label: NonNull<Label>) {
     /// As for `release`.
     #[cold]
     unsafe fn release_slowly(label: NonNull<Label>) {
-        // SAFETY: a held label keeps the nursery that owns it alive.
+        // SAFETY: a held label keeps the recycler that owns it alive.
         let mut contents = unsafe { label.as_ref() }.0.lock();
         contents.holders -= 1;
         if contents.holders == 0 {
@@ -113,7 +113,7 @@ impl Deref for LabelRef {
 
 impl Clone for LabelRef {
     fn clone(&self) -> Self {
-        // SAFETY: a held label keeps the nursery that owns it alive.
+        // SAFETY: a held label keeps the recycler that owns it alive.
         let label = unsafe { self.label.as_ref() };
         Self::hold(label, label.0.lock()).expect("a held label has an identity")
     }
@@ -122,12 +122,15 @@ impl Clone for LabelRef {
 impl Drop for LabelRef {
     #[inline]
     fn drop(&mut self) {
+        if crate::sync::model_is_failing() {
+            return;
+        }
         // SAFETY: this is a hold.
         unsafe { release(self.label) }
     }
 }
 
-/// A hold that a badge has given up.
+/// A hold that a label set has given up.
 pub(crate) struct OldLabel(NonNull<Label>);
 
 impl Drop for OldLabel {
@@ -138,25 +141,25 @@ impl Drop for OldLabel {
 }
 
 /// A sub-pool's current labels, each of which it holds once. Span records point here.
-pub(crate) struct Badge([AtomicPtr<Label>; STRIPES]);
+pub(crate) struct LabelSet([AtomicPtr<Label>; STRIPES]);
 
-impl Default for Badge {
+impl Default for LabelSet {
     fn default() -> Self {
         Self(std::array::from_fn(|_| AtomicPtr::new(null_mut())))
     }
 }
 
 impl Labels {
-    /// Holds the label that `badge` shows now. The badge may have passed to another sub-pool.
+    /// Holds the label that `label set` shows now. The label set may have passed to another sub-pool.
     ///
     /// # Safety
     ///
-    /// The badge is one of these labels'.
-    pub(super) unsafe fn read(&self, badge: NonNull<Badge>) -> Option<LabelRef> {
+    /// The label set is one of these labels'.
+    pub(super) unsafe fn read(&self, label_set: NonNull<LabelSet>) -> Option<LabelRef> {
         // SAFETY: the caller's promise.
-        let stripe = unsafe { self.stripe(badge) };
+        let stripe = unsafe { self.stripe(label_set) };
         loop {
-            // SAFETY: `self` owns every label that its badges have ever shown.
+            // SAFETY: `self` owns every label that its label sets have ever shown.
             let label = unsafe { stripe.load(Acquire).as_ref() }?;
             if let Some(held) = hold_if_shown(stripe, label, label.0.lock()) {
                 return Some(held);
@@ -168,11 +171,11 @@ impl Labels {
     ///
     /// # Safety
     ///
-    /// The badge is one of these labels'.
+    /// The label set is one of these labels'.
     #[inline(always)]
-    pub(super) unsafe fn read_at_once(&self, badge: NonNull<Badge>) -> Option<LabelRef> {
+    pub(super) unsafe fn read_at_once(&self, label_set: NonNull<LabelSet>) -> Option<LabelRef> {
         // SAFETY: the caller's promise.
-        let stripe = unsafe { self.stripe(badge) };
+        let stripe = unsafe { self.stripe(label_set) };
         // SAFETY: as in `read`.
         let label = unsafe { stripe.load(Acquire).as_ref() }?;
         hold_if_shown(stripe, label, label.0.enter_biased()?)
@@ -180,11 +183,11 @@ impl Labels {
 
     /// # Safety
     ///
-    /// The badge is one of these labels'.
+    /// The label set is one of these labels'.
     #[inline(always)]
-    unsafe fn stripe(&self, badge: NonNull<Badge>) -> &AtomicPtr<Label> {
-        // SAFETY: `self` owns the badge.
-        &unsafe { badge.as_ref() }.0[thread::slot() % STRIPES]
+    unsafe fn stripe(&self, label_set: NonNull<LabelSet>) -> &AtomicPtr<Label> {
+        // SAFETY: `self` owns the label set.
+        &unsafe { label_set.as_ref() }.0[thread::slot() % STRIPES]
     }
 }
 
@@ -197,25 +200,25 @@ fn hold_if_shown(
     ptr::eq(stripe.load(Acquire), label).then(|| LabelRef::hold(label, contents))?
 }
 
-/// A sub-pool's ownership of a badge.
-pub(crate) struct OwnedBadge {
-    badge: NonNull<Badge>,
+/// A sub-pool's ownership of a label set.
+pub(crate) struct OwnedLabelSet {
+    label_set: NonNull<LabelSet>,
     labels: Arc<Labels>,
 }
 
-// SAFETY: a badge is atomics.
-unsafe impl Send for OwnedBadge {}
+// SAFETY: a label set is atomics.
+unsafe impl Send for OwnedLabelSet {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for OwnedBadge {}
+unsafe impl Sync for OwnedLabelSet {}
 
-impl OwnedBadge {
+impl OwnedLabelSet {
     pub(super) fn new(labels: Arc<Labels>) -> Self {
-        let badge = labels.0.lock().1.take();
-        Self { badge, labels }
+        let label_set = labels.0.lock().1.take();
+        Self { label_set, labels }
     }
 
-    pub(crate) fn as_ptr(&self) -> NonNull<Badge> {
-        self.badge
+    pub(crate) fn as_ptr(&self) -> NonNull<LabelSet> {
+        self.label_set
     }
 
     /// Shows `identity` from now on. Dropping the old labels may run the user's destructors, so
@@ -233,8 +236,8 @@ impl OwnedBadge {
     }
 
     fn swap(&self, new: impl Fn() -> *mut Label) -> Vec<OldLabel> {
-        // SAFETY: `self.labels` owns the badge.
-        let stripes = unsafe { self.badge.as_ref() }.0.iter();
+        // SAFETY: `self.labels` owns the label set.
+        let stripes = unsafe { self.label_set.as_ref() }.0.iter();
         stripes
             .filter_map(|stripe| NonNull::new(stripe.swap(new(), AcqRel)))
             .map(OldLabel)
@@ -242,9 +245,9 @@ impl OwnedBadge {
     }
 }
 
-impl Drop for OwnedBadge {
+impl Drop for OwnedLabelSet {
     fn drop(&mut self) {
         let _old = self.swap(null_mut);
-        self.labels.0.lock().1.put(self.badge);
+        self.labels.0.lock().1.put(self.label_set);
     }
 }

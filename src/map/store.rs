@@ -40,9 +40,9 @@ impl RecordStore {
 
 /// A heap's own few closed records, which it takes and puts without the store's lock.
 #[derive(Default)]
-pub(crate) struct Stash(Shelves);
+pub(crate) struct LocalRecords(Shelves);
 
-impl Stash {
+impl LocalRecords {
     const PER_SHELF: usize = 64;
 
     #[inline]

@@ -12,8 +12,8 @@
 use std::ops::RangeInclusive;
 use std::ptr::{self, NonNull, null_mut};
 
-use super::nursery::Nursery;
 use super::record::{Link, SpanRef};
+use super::recycler::Recycler;
 use crate::contract::PAGE;
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::atomic::{AtomicPtr, AtomicUsize};
@@ -77,7 +77,7 @@ pub(super) struct Table {
     shortcuts: [AtomicPtr<Leaf>; 1 << SHORTCUT_BITS],
     buckets: [Bucket; 1 << BUCKET_BITS],
     /// Held to link and unlink nodes.
-    nodes: Mutex<(Nursery<Zone>, Nursery<Leaf>)>,
+    nodes: Mutex<(Recycler<Zone>, Recycler<Leaf>)>,
 }
 
 impl Table {
@@ -106,7 +106,7 @@ impl Table {
     /// The record entered under the page of `address`, unless another leaf has taken the shortcut.
     #[inline]
     pub(super) fn by_page(&self, address: usize) -> Option<SpanRef> {
-        // SAFETY: null, or a leaf of the nursery.
+        // SAFETY: null, or a leaf of the recycler.
         unsafe { self.shortcut(address).load(Acquire).as_ref() }?.link(address).get()
     }
 
@@ -267,7 +267,7 @@ impl Bucket {
     /// The zone of a bucket that has had a number.
     #[inline]
     fn zone(&self) -> &Zone {
-        // SAFETY: the zone is stored before the number and never cleared, and the table's nursery
+        // SAFETY: the zone is stored before the number and never cleared, and the table's recycler
         // keeps it alive.
         unsafe { &*self.zone.load(Acquire) }
     }
@@ -281,7 +281,7 @@ impl Zone {
 
     #[inline]
     fn leaf(&self, address: usize) -> Option<&Leaf> {
-        // SAFETY: null, or a leaf of the nursery that also keeps this zone alive.
+        // SAFETY: null, or a leaf of the recycler that also keeps this zone alive.
         unsafe { self.leaf_link(address).load(Acquire).as_ref() }
     }
 

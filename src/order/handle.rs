@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::origins::note_origin;
 use super::timeline::{Event, Timeline};
 use crate::contract::stream::{Fence, Stream};
 use crate::error::Error;
@@ -40,7 +41,9 @@ impl StreamHandle {
 
     /// Records a fence, as for [`free_after`](crate::PoolManager::free_after).
     pub fn record(&self) -> Result<Box<dyn Fence>, Error> {
-        self.timeline.call(|stream| stream.record())
+        let fence = self.timeline.call(|stream| stream.record())?;
+        note_origin(&*fence, &self.timeline);
+        Ok(fence)
     }
 
     /// Blocks until the work so far is done, which completes the frees among it. Each sub-pool
@@ -66,6 +69,9 @@ impl StreamHandle {
 
 impl Drop for StreamHandle {
     fn drop(&mut self) {
+        if crate::sync::model_is_failing() {
+            return;
+        }
         // A failure quarantines the memory, and the manager's `close` reports it.
         let _ = self.retire_once();
     }

@@ -13,7 +13,7 @@ use crate::contract::stream::{Fence, Stream};
 use crate::error::{Error, ErrorKind, contain};
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use crate::sync::atomic::{AtomicBool, AtomicU64};
-use crate::sync::{Condvar, Mutex, Patience, unique_id};
+use crate::sync::{Condvar, Deadline, Mutex, push_pruning, unique_id};
 
 /// How long a new fence is polled before the caller goes elsewhere. One on an idle stream
 /// completes in a few microseconds, and growing a pool costs more than this.
@@ -28,8 +28,8 @@ pub(crate) enum Event {
     Retired,
 }
 
-pub(crate) trait Follower: Send + Sync {
-    fn notify(&self, event: Event) -> Result<(), Error>;
+pub(crate) trait Listener: Send + Sync {
+    fn notify(&self, stream: &Timeline, event: Event) -> Result<(), Error>;
 }
 
 /// A point on a timeline: the free that holds one is done once the epoch is complete.
@@ -40,6 +40,15 @@ pub(crate) struct Ticket {
 }
 
 pub(crate) type Tickets = SmallVec<[Ticket; 2]>;
+
+/// Keeps one ticket for each timeline in `tickets`: the latest.
+#[inline(always)]
+pub(crate) fn keep_latest(tickets: &mut Tickets, timeline: &Arc<Timeline>, epoch: u64) {
+    match tickets.iter_mut().rfind(|ticket| ticket.is_on(Some(timeline))) {
+        Some(ticket) => ticket.epoch = ticket.epoch.max(epoch),
+        None => tickets.push(Ticket { timeline: timeline.clone(), epoch }),
+    }
+}
 
 impl Ticket {
     /// A ticket for a fence that belongs to no registered stream.
@@ -67,7 +76,16 @@ impl Ticket {
     /// Whether work on `stream`, or on the CPU, may use the memory that this ticket guards.
     #[inline]
     pub(crate) fn admits(&self, stream: Option<&Timeline>) -> bool {
-        self.is_on(stream) || self.is_complete() || stream.is_some_and(|s| s.has_awaited(self))
+        self.is_covered_by(stream, u64::MAX)
+    }
+
+    /// Whether this ticket is sure to be complete once `stream` has completed `epoch`, if that is
+    /// the stream's latest.
+    #[inline]
+    pub(crate) fn is_covered_by(&self, stream: Option<&Timeline>, epoch: u64) -> bool {
+        self.is_on(stream)
+            || self.is_complete()
+            || stream.is_some_and(|stream| stream.has_awaited(self, epoch))
     }
 
     /// Asks the device whether the ticket is complete. Waits no longer than [`GRACE`].
@@ -111,9 +129,17 @@ struct State {
     /// Not yet seen complete, by rising epoch.
     fences: VecDeque<Recorded>,
     failure: Option<Error>,
-    /// Other timelines' ids and epochs that this stream has been made to wait for.
-    awaited: VecDeque<(u64, u64)>,
-    followers: Vec<Weak<dyn Follower>>,
+    /// The latest first.
+    awaited: VecDeque<Wait>,
+    listeners: VecDeque<Weak<dyn Listener>>,
+}
+
+/// A wait on the device for an epoch of another timeline.
+struct Wait {
+    timeline: u64,
+    epoch: u64,
+    /// The waiter's first epoch whose fence is recorded after the wait.
+    since: u64,
 }
 
 impl Timeline {
@@ -178,9 +204,9 @@ impl Timeline {
         while !self.has_completed(epoch) && !self.failed.load(Acquire) {
             match self.oldest() {
                 Some(oldest) => {
-                    let mut patience = Patience::since(oldest.at, GRACE);
+                    let mut deadline = Deadline::since(oldest.at, GRACE);
                     while !self.query(&oldest) {
-                        if self.eager || self.failed.load(Acquire) || !patience.pause() {
+                        if self.eager || self.failed.load(Acquire) || !deadline.pause() {
                             return self.has_completed(epoch);
                         }
                     }
@@ -192,12 +218,14 @@ impl Timeline {
         self.has_completed(epoch)
     }
 
-    /// Looks at the fences of a retired stream, which has no other way to finish.
-    pub(crate) fn poll_if_retired(&self) {
+    pub(crate) fn is_retired(&self) -> bool {
+        self.state.lock().stream.is_none()
+    }
+
+    /// The epoch of a retired stream's last fence, until that is seen complete.
+    pub(crate) fn last_epoch(&self) -> Option<u64> {
         let state = self.state.lock();
-        let last = state.fences.back().filter(|_| state.stream.is_none()).map(|last| last.epoch);
-        drop(state);
-        last.map(|epoch| self.poll(epoch));
+        state.fences.back().filter(|_| state.stream.is_none()).map(|last| last.epoch)
     }
 
     /// Blocks until `epoch` is complete.
@@ -224,14 +252,19 @@ impl Timeline {
         if self.call(|stream| stream.wait_for(&*recorded.fence)).is_err() {
             return false;
         }
+        let since = self.open.load(Acquire);
         let awaited = &mut self.state.lock().awaited;
         awaited.truncate(REMEMBERED_WAITS - 1);
-        awaited.push_front((ticket.timeline.id, recorded.epoch));
+        awaited.push_front(Wait { timeline: ticket.timeline.id, epoch: recorded.epoch, since });
         true
     }
 
-    fn has_awaited(&self, ticket: &Ticket) -> bool {
-        let covers = |&(id, epoch): &(u64, u64)| id == ticket.timeline.id && epoch >= ticket.epoch;
+    fn has_awaited(&self, ticket: &Ticket, by_epoch: u64) -> bool {
+        let covers = |wait: &Wait| {
+            wait.timeline == ticket.timeline.id
+                && wait.epoch >= ticket.epoch
+                && wait.since <= by_epoch
+        };
         !ticket.timeline.failed.load(Acquire) && self.state.lock().awaited.iter().any(covers)
     }
 
@@ -256,17 +289,15 @@ impl Timeline {
         drop(stream);
     }
 
-    pub(crate) fn follow(&self, follower: Weak<dyn Follower>) {
-        let followers = &mut self.state.lock().followers;
-        followers.retain(|other| other.strong_count() > 0);
-        followers.push(follower);
+    pub(crate) fn add_listener(&self, listener: Weak<dyn Listener>) {
+        push_pruning(&mut self.state.lock().listeners, listener, |other| other.strong_count() > 0);
     }
 
-    /// Tells every follower, and returns the first error.
+    /// Tells every listener, and returns the first error.
     pub(crate) fn announce(&self, event: Event) -> Result<(), Error> {
-        let followers = self.state.lock().followers.clone();
-        let alive = followers.iter().filter_map(Weak::upgrade);
-        alive.map(|follower| follower.notify(event)).fold(Ok(()), Result::and)
+        let listeners = self.state.lock().listeners.clone();
+        let alive = listeners.iter().filter_map(Weak::upgrade);
+        alive.map(|listener| listener.notify(self, event)).fold(Ok(()), Result::and)
     }
 
     /// Calls into the stream with no lock held.
@@ -294,7 +325,11 @@ impl Timeline {
         self.call(|stream| {
             let recorded = Recorded::new(epoch, stream.record()?);
             let fences = &mut self.state.lock().fences;
-            fences.insert(fences.partition_point(|other| other.epoch < epoch), recorded.clone());
+            // A later epoch may have been closed and completed meanwhile. Nobody would ask again.
+            if !self.has_completed(epoch) {
+                let place = fences.partition_point(|other| other.epoch < epoch);
+                fences.insert(place, recorded.clone());
+            }
             Ok(recorded)
         })
     }

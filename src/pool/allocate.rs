@@ -1,201 +1,137 @@
-//! Allocation, from the thread cache outwards.
+//! Allocation: the fast paths, and the one slow path behind them.
 
 use std::sync::Arc;
 
-use super::Pool;
-use super::recover::Effort;
-use crate::cache::Class;
-use crate::contract::strategy::SpanRequest;
-use crate::contract::{MAX_ALIGN, MAX_SIZE, PAGE};
+use super::attempt::Attempt;
+use super::drain::Depth;
+use super::request::{Request, Route};
+use super::state::Pool;
+use crate::contract::is_valid_align;
+use crate::contract::span::Effort;
+use crate::deferred::Wanted;
 use crate::error::{Error, ErrorKind};
-use crate::map::BlockRef;
+use crate::map::{BlockRef, Class};
 use crate::order::Timeline;
-
-/// Where a request is served from.
-#[derive(Clone, Copy)]
-pub(super) enum Route {
-    Slab(Class),
-    Span,
-    Unpooled,
-}
-
-/// A request that has been checked.
-#[derive(Clone, Copy)]
-pub(super) struct Want<'a> {
-    pub(super) route: Route,
-    /// The request as a span of its own.
-    pub(super) alone: SpanRequest,
-    pub(super) stream: Option<&'a Arc<Timeline>>,
-}
-
-impl<'a> Want<'a> {
-    #[inline]
-    pub(super) fn timeline(&self) -> Option<&'a Timeline> {
-        self.stream.map(|stream| &**stream)
-    }
-}
 
 impl Pool {
     #[inline(always)]
     pub(crate) fn allocate(&self, size: usize, align: usize) -> Result<BlockRef, Error> {
-        match self.allocate_cached(size, align) {
+        match self.caches.allocate_at_once(size, align) {
             Some(block) => Ok(block),
             None => self.allocate_uncached(size, align),
         }
     }
 
-    /// The fast path: the first block of the first slab of the class, in this thread's cache.
-    #[inline(always)]
-    pub(crate) fn allocate_cached(&self, size: usize, align: usize) -> Option<BlockRef> {
-        let class = self.classes.guess(size, align)?;
-        self.caches.current()?.allocate_at_once(class, align)
-    }
-
     #[inline(never)]
     fn allocate_uncached(&self, size: usize, align: usize) -> Result<BlockRef, Error> {
-        self.reuse_parked(size, align).map_or_else(|| self.allocate_afresh(size, align), Ok)
-    }
-
-    #[inline(never)]
-    fn allocate_afresh(&self, size: usize, align: usize) -> Result<BlockRef, Error> {
         match self.allocate_ready(size, align)? {
             Some(block) => Ok(block),
-            None => self.allocate_slowly(size, align, None),
+            None => self.allocate_slowly(&Request { size, align, stream: None }),
         }
     }
 
-    /// Serves a request from this thread's cache or heap, if that takes no search and no call to a
+    /// Serves a request from this thread's heap or cache, if that takes no search and no call to a
     /// provider, a stream or an observer.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn allocate_ready(
         &self,
         size: usize,
         align: usize,
     ) -> Result<Option<BlockRef>, Error> {
-        let Some(want) = self.want(size, align, None).filter(|_| !self.is_observed) else {
-            return Ok(None);
-        };
-        match want.route {
-            Route::Slab(class) => Ok(self
-                .caches
-                .current()
-                .and_then(|cache| cache.lock().allocate(class, self.account()))),
-            Route::Span => Ok(self
-                .lock_thread_home()?
-                .place_at_once(want.alone, None)?
-                .map(|span| span.block(0))),
-            Route::Unpooled => Ok(None),
+        if self.span_sizes.contains(&size) {
+            return Ok(self.heaps.place_for_thread(size, align)?.map(|span| span.block(0)));
         }
+        Ok(self.allocate_in_own_slab(size, align))
+    }
+
+    #[inline(never)]
+    fn allocate_in_own_slab(&self, size: usize, align: usize) -> Option<BlockRef> {
+        let class = self.class_of(size, align)?;
+        self.caches.current()?.lock().allocate(class)
+    }
+
+    /// The class of a request that is valid, and is served from a slab.
+    #[inline]
+    fn class_of(&self, size: usize, align: usize) -> Option<Class> {
+        let is_pooled = (1..=self.largest_pooled).contains(&size) && is_valid_align(align);
+        is_pooled.then(|| self.caches.classes.find(size, align))?
+    }
+
+    pub(crate) fn allocate_on(
+        &self,
+        size: usize,
+        align: usize,
+        stream: &Arc<Timeline>,
+    ) -> Result<BlockRef, Error> {
+        stream.health()?;
+        let mut lanes = self.deferred.lock_with(stream)?;
+        let ready = if self.span_sizes.contains(&size) {
+            let home = *lanes.home(stream);
+            drop(lanes);
+            self.heaps.place_for_stream((size, align), stream, home)?.map(|span| span.block(0))
+        } else {
+            let class = self.class_of(size, align).filter(|_| !self.observers.see_calls);
+            let lent = class.and_then(|class| lanes.lend(stream, Wanted::OfSlab(class)));
+            drop(lanes);
+            lent.or_else(|| self.caches.allocate_at_once(size, align))
+        };
+        ready.map_or_else(
+            || self.allocate_slowly(&Request { size, align, stream: Some(stream) }),
+            Ok,
+        )
     }
 
     /// Serves any request, with as much effort as it takes.
     #[cold]
-    pub(crate) fn allocate_slowly(
-        &self,
-        size: usize,
-        align: usize,
-        stream: Option<&Arc<Timeline>>,
-    ) -> Result<BlockRef, Error> {
-        let result = match self.want(size, align, stream) {
-            Some(want) if size <= self.ledger().limits.max_size => self.persist(want),
-            _ => Err(self.refusal(size, align)),
-        };
-        self.observe_allocation(
-            result.as_ref().ok().copied(),
-            size,
-            stream.map(|stream| &**stream),
-        );
+    pub(crate) fn allocate_slowly(&self, request: &Request<'_>) -> Result<BlockRef, Error> {
+        let (Request { size, align, .. }, result) = (*request, self.serve(request));
+        self.observers.allocated(result.as_ref().ok().copied(), size, request.timeline());
         result.map_err(|error| {
             error.context(format_args!("cannot allocate {size} bytes at alignment {align}"))
         })
     }
 
-    /// The request, unless its size or alignment is out of range.
-    #[inline(always)]
-    pub(super) fn want<'a>(
-        &self,
-        size: usize,
-        align: usize,
-        stream: Option<&'a Arc<Timeline>>,
-    ) -> Option<Want<'a>> {
-        if !(1..=MAX_SIZE).contains(&size) || !align.is_power_of_two() || align > MAX_ALIGN {
-            return None;
-        }
-        let route = match size > self.largest_pooled {
-            true => Route::Unpooled,
-            false => self.classes.find(size, align).map_or(Route::Span, Route::Slab),
+    /// The slow path's stages: reuse, gather, grow and recover.
+    #[inline]
+    fn serve(&self, request: &Request<'_>) -> Result<BlockRef, Error> {
+        let (budget, route) = (self.budget(), self.route_of(request));
+        request.check(budget.max_size())?;
+        budget.check_open()?;
+        let attempt = |effort, may_grow| {
+            let may_wait = budget.settings.device_waits;
+            self.attempt(request, &route, Attempt { effort, may_grow, may_wait, shortage: None })
         };
-        let alone = SpanRequest {
-            size: size.next_multiple_of(PAGE),
-            align: align.max(PAGE),
-            block_size: None,
-        };
-        Some(Want { route, alone, stream })
-    }
-
-    /// Why a request cannot be served, whatever is free.
-    fn refusal(&self, size: usize, align: usize) -> Error {
-        let max_size = self.ledger().limits.max_size;
-        if !align.is_power_of_two() {
-            Error::new(ErrorKind::InvalidAlignment, "the alignment is not a power of two")
-        } else if align > MAX_ALIGN {
-            Error::new(ErrorKind::InvalidAlignment, "the largest alignment is 1 GiB")
-        } else if size == 0 {
-            Error::new(ErrorKind::InvalidSize, "the size is zero")
-        } else if isize::try_from(size).is_err() {
-            Error::new(ErrorKind::InvalidSize, "the size is more than half the address space")
-        } else if size > max_size {
-            Error::new(ErrorKind::LimitExceeded, format!("the maximum size is {max_size} bytes"))
-        } else {
-            Error::new(ErrorKind::OutOfMemory, "the largest block is 4 TiB")
-        }
-    }
-
-    /// One try at `want`. `None` if it needs more than `effort` allows.
-    pub(super) fn attempt(
-        &self,
-        want: Want<'_>,
-        effort: Effort,
-    ) -> Result<Option<BlockRef>, Error> {
-        match want.route {
-            Route::Slab(class) => self.attempt_in_slab(class, want, effort),
-            Route::Span => {
-                Ok(self.find_span(want.alone, want.timeline(), effort)?.map(|span| span.block(0)))
+        // An unpooled block can only come from a stream's lane.
+        if !matches!(route, Route::Unpooled) || self.deferred.is_used() {
+            if let Some(block) = attempt(Effort::Quick, false)? {
+                return Ok(block);
             }
-            Route::Unpooled if effort == Effort::Reuse => Ok(None),
-            Route::Unpooled => self.allocate_unpooled(want.alone, effort).map(Some),
+            budget.note(self.gather(Depth::Glance(request.timeline())));
+            if let Some(block) = attempt(Effort::Thorough, false)? {
+                return Ok(block);
+            }
+        }
+        let busy = self.backing.busy();
+        let grown = attempt(Effort::Thorough, true);
+        busy.announce();
+        drop(busy);
+        match grown {
+            Ok(Some(block)) => Ok(block),
+            Err(error) if !error.is_shortage() => Err(error),
+            Err(error) => self.recover(request, route, error),
+            Ok(None) => {
+                let error = Error::new(ErrorKind::OutOfMemory, "pending frees are in the way");
+                self.recover(request, route, error)
+            }
         }
     }
 
-    fn attempt_in_slab(
-        &self,
-        class: Class,
-        want: Want<'_>,
-        effort: Effort,
-    ) -> Result<Option<BlockRef>, Error> {
-        let cache = self.attach_cache().expect("a sub-pool with a handle is not retired");
-        let existing = (want
-            .stream
-            .and_then(|stream| self.lanes.lock().lend(stream, class, self.account())))
-        .or_else(|| self.refill(cache, class, effort >= Effort::Frugal))
-        .or_else(|| {
-            self.lend_behind_wait(want.stream.filter(|_| effort == Effort::Desperate)?, class)
-        });
-        if existing.is_some() {
-            return Ok(existing);
+    #[inline]
+    fn route_of(&self, &Request { size, align, .. }: &Request<'_>) -> Route {
+        match self.class_of(size, align) {
+            Some(class) => Route::Slab(class, self.caches.classes.slab_request(class)),
+            None if size > self.largest_pooled => Route::Unpooled,
+            None => Route::Span,
         }
-        let Some(slab) =
-            self.find_span(self.classes.slab_request(class), want.timeline(), effort)?
-        else {
-            return Ok(None);
-        };
-        if let Some(stream) = want.stream {
-            return Ok(Some(self.install_for_stream(cache, slab, class, stream)));
-        }
-        let mut locked = cache.lock();
-        locked.install(slab, class, |_| true);
-        let block = locked.allocate(class, self.account());
-        locked.local.tally.publish(self.account());
-        Ok(block)
     }
 }

@@ -1,155 +1,213 @@
 //! Getting a heap the region or the pages that it needs.
 
-use super::Pool;
-use super::recover::Effort;
-use crate::contract::strategy::{Cause, Growth, Span, SpanRequest};
-use crate::contract::{MAX_SIZE, PAGE};
+use std::sync::Arc;
+
+use super::room::Shortage;
+use super::state::Pool;
+use crate::backing::{HeldRegion, Mapping, PageRun, Release, Released};
+use crate::contract::PAGE;
+use crate::contract::span::{Growth, Span, SpanRequest};
 use crate::error::Error;
-use crate::heap::{Outcome, Round, SharedHeap};
+use crate::heaps::{Found, Heaps, Need, Round};
 use crate::map::{BlockRef, SpanRef};
-use crate::supply::{Grant, Mapping};
+use crate::order::{Ticket, Timeline};
+
+/// Who needs memory, and what they may do to get it.
+#[derive(Clone, Copy)]
+pub(super) struct Grower<'a> {
+    pub(super) request: SpanRequest,
+    pub(super) stream: Option<&'a Arc<Timeline>>,
+    /// Whether the stream may be made to wait for others, on the device.
+    pub(super) may_wait: bool,
+    pub(super) shortage: Option<&'a Shortage<'a>>,
+}
 
 impl Pool {
-    /// Makes the provider calls that `outcome` asks for.
-    pub(super) fn complete(
-        &self,
-        heap: &SharedHeap,
-        outcome: Outcome,
-        request: SpanRequest,
-        effort: Effort,
-    ) -> Result<Option<SpanRef>, Error> {
-        match outcome {
-            Outcome::Placed(span) => Ok(Some(span)),
-            Outcome::Unmapped(span, mapping) => {
-                self.map_under(heap, span, *mapping, request, effort).map(Some)
-            }
-            Outcome::Grow(growth) => {
-                self.ledger().note(self.reclaim_from(
-                    heap,
-                    Round::automatic(Cause::Growth, self.ledger()),
-                    true,
-                ));
-                let grant = self.get_region(growth, request, effort)?;
-                let added = heap.lock().add_region(grant, request);
-                match added {
-                    Ok(outcome) => self.complete(heap, outcome, request, effort),
-                    Err((error, doomed)) => {
-                        self.ledger().note(self.source.release(doomed));
-                        Err(error)
-                    }
+    /// Gets whatever a heap needs, until the span is open.
+    #[inline]
+    pub(super) fn complete(&self, mut found: Found, grower: &Grower<'_>) -> Result<SpanRef, Error> {
+        loop {
+            found = match found {
+                Found::Span(span) => return Ok(span),
+                Found::Needs(heap, Need::Region(growth)) => {
+                    self.add_region(heap, growth, grower)?
+                }
+                Found::Needs(heap, Need::Pages(span, mapping)) => {
+                    return self.map_under(heap, span, *mapping, grower);
                 }
             }
-            Outcome::Full | Outcome::Blocked(_) | Outcome::Busy => Ok(None),
         }
     }
 
-    fn get_region(
-        &self,
-        growth: Growth,
-        request: SpanRequest,
-        effort: Effort,
-    ) -> Result<Grant, Error> {
-        let minimum = growth.minimum.clamp(request.size, MAX_SIZE);
-        if growth.is_virtual
-            && let Some(grant) = self.source.reserve(minimum, request.align)
-        {
-            return Ok(grant);
+    fn add_region(&self, heap: usize, growth: Growth, grower: &Grower<'_>) -> Result<Found, Error> {
+        let Grower { request, shortage, .. } = *grower;
+        let size =
+            if shortage.is_some() { growth.minimum } else { self.backing.region_size(growth) };
+        let mut round = Round::before_growth(size, self.budget());
+        let mut trade = || self.reclaim_from(self.heaps.get(heap), &mut round);
+        match trade() {
+            Ok(blockers) if self.pass_any(&blockers, None) => self.budget().note(trade()),
+            result => self.budget().note(result),
         }
-        // No region takes so much of the maximum size that other keys find none.
-        let share = (self.ledger().limits.max_size / 8).min(self.capabilities().max_size());
-        let halve = |size: usize| (size / 2).max(minimum);
-        let mut size = growth.preferred.clamp(minimum, MAX_SIZE);
-        while size > minimum && (size > share || self.ledger().shortfall(size) > 0) {
-            size = halve(size);
-        }
-        let acquire = |size| self.acquire(size, request.align, effort);
-        match effort {
-            Effort::Reuse | Effort::Grow => acquire(size),
-            Effort::Frugal if size / 4 > minimum => acquire(size / 4)
-                .or_else(|error| if error.is_shortage() { acquire(minimum) } else { Err(error) }),
-            Effort::Frugal | Effort::Desperate => acquire(minimum),
-        }
+        let addresses = || self.backing.get_addresses(growth.minimum, request.align);
+        let held = match growth.is_virtual.then(addresses).flatten() {
+            Some(held) => held,
+            None => self.get_region(size, request.align, shortage)?,
+        };
+        self.heaps.add_region(heap, held, request).map_err(|(error, release)| {
+            self.budget().note(self.release([*release], None));
+            error
+        })
     }
 
-    pub(super) fn acquire(
+    #[inline]
+    pub(super) fn get_region(
         &self,
         size: usize,
         align: usize,
-        effort: Effort,
-    ) -> Result<Grant, Error> {
-        let bytes = self.source.request_for(size, align).size();
-        self.with_relief(effort, || {
-            self.source.acquire(size, align).map_err(|error| (error, bytes))
-        })
+        shortage: Option<&Shortage<'_>>,
+    ) -> Result<HeldRegion, Error> {
+        let needs = |error| (error, self.backing.request_for(size, align).size());
+        self.with_room(shortage, |turn| self.backing.get_region(size, align, turn).map_err(needs))
     }
 
-    /// Maps the pages under a span. The span is already taken, so making room cannot unmap the
-    /// pages that it does have.
+    /// Whether any of `tickets` has completed, or `waiter` now waits for it on the device.
+    fn pass_any(&self, tickets: &[Ticket], waiter: Option<&Timeline>) -> bool {
+        tickets.iter().filter(|ticket| self.budget().pass(ticket, waiter)).count() > 0
+    }
+
+    /// Puts pages under a span. The span is already taken, so making room cannot unmap the pages
+    /// that it does have.
     fn map_under(
         &self,
-        heap: &SharedHeap,
+        index: usize,
         span: Span,
         mut mapping: Mapping,
-        request: SpanRequest,
-        effort: Effort,
+        grower: &Grower<'_>,
     ) -> Result<SpanRef, Error> {
-        let mapped = self.map_pages(&mut mapping, effort);
-        let mut locked = heap.lock();
-        locked.end_mapping(span.region, &mapping);
-        let Err(error) = mapped else { return Ok(locked.open(span, request)) };
-        let harvest = locked.abort(span);
-        drop(locked);
-        self.ledger().note(self.dispose(heap, harvest));
-        Err(error)
+        let mapped = self.move_and_map(index, &mut mapping, grower);
+        let heap = self.heaps.get(index);
+        match mapped {
+            Ok(pending) => {
+                let mut heap = heap.lock();
+                let pending = pending.as_ref().map(|ticket| (&ticket.timeline, ticket.epoch));
+                heap.end_mapping(span.region, &mut mapping, pending);
+                Ok(heap.open(span, grower.request))
+            }
+            Err(error) => {
+                self.discard_unmapped(&mut mapping);
+                let named = heap.lock().abort_mapping(span, mapping);
+                self.budget().note(self.release(named.releases, named.error));
+                Err(error)
+            }
+        }
     }
 
-    fn map_pages(&self, mapping: &mut Mapping, effort: Effort) -> Result<(), Error> {
-        self.with_relief(effort, || {
-            let result = self.source.map(mapping);
-            // Pages that could not be zeroed end the attempt: no amount of room helps.
-            result.map_err(|error| (error, if mapping.spoiled { 0 } else { mapping.remaining() }))
-        })
+    /// Fills `mapping` with pages that move, and then with new ones. Returns the ticket until which
+    /// a stream may be using the former.
+    fn move_and_map(
+        &self,
+        heap: usize,
+        mapping: &mut Mapping,
+        grower: &Grower<'_>,
+    ) -> Result<Option<Ticket>, Error> {
+        let wanted = self.heaps.bytes_to_move(heap, grower.request, mapping.missing());
+        let runs = self.take_idle_pages(heap, wanted, grower);
+        runs.iter().for_each(|run| mapping.add_moving(run));
+        let filled = self.with_room(grower.shortage, |turn| {
+            self.backing.fill(mapping, turn).map_err(|error| (error, mapping.missing()))
+        });
+        if let Err(error) = filled {
+            mapping.cancel_move(self.backing.page_size());
+            for run in runs {
+                let place = run.place.expect("pages that move have a place");
+                self.heaps.get(place.heap).lock().restore_pages(place, run);
+            }
+            return Err(error);
+        }
+        let stream = grower.stream.filter(|_| runs.iter().any(|run| run.is_pending));
+        let ticket =
+            stream.map(|stream| Ticket { timeline: stream.clone(), epoch: stream.epoch_now() });
+        let leave = |run: PageRun| {
+            let ticket = ticket.clone().filter(|_| run.is_pending);
+            Release::Pages(run, ticket)
+        };
+        let left = self.release(runs.into_iter().map(leave), None);
+        match self.backing.maps_twice() {
+            true => self.budget().note(left),
+            false => left?,
+        }
+        self.backing.map(mapping).map(|()| ticket)
+    }
+
+    /// Takes up to `wanted` bytes of pages from the heaps, the one at `first` first.
+    fn take_idle_pages(
+        &self,
+        first: usize,
+        mut wanted: usize,
+        grower: &Grower<'_>,
+    ) -> Vec<PageRun> {
+        let stream = grower.stream.map(|stream| &**stream).filter(|_| self.backing.maps_twice());
+        let mut runs = Vec::new();
+        // What needs no question to the device goes first.
+        for _ in 0..3 {
+            let mut blockers = Vec::new();
+            let others = (0..self.heaps.iter().count()).filter(|&index| index != first);
+            for index in std::iter::once(first).chain(others) {
+                if wanted == 0 {
+                    return runs;
+                }
+                let named = self.heaps.get(index).lock().reclaim(Round::to_move(wanted, stream));
+                self.budget().note(named.error.map_or(Ok(()), Err));
+                wanted -= named.bytes;
+                blockers.extend(named.blockers);
+                runs.extend(named.releases.into_iter().filter_map(Release::into_pages));
+            }
+            if wanted == 0 || !self.pass_any(&blockers, stream.filter(|_| grower.may_wait)) {
+                break;
+            }
+        }
+        runs
+    }
+
+    fn discard_unmapped(&self, mapping: &mut Mapping) {
+        let mut released = Released::default();
+        self.backing.discard_unmapped(mapping, &mut released);
+        self.budget().note(self.end_release(released));
     }
 
     /// Makes the caller's block at least `size` bytes long without moving it, if it has a span to
     /// itself and the strategy can. It may shrink.
-    pub(crate) fn resize(&self, block: BlockRef, size: usize) -> bool {
-        let (record, old_size) = (block.span, block.span.block_size());
+    pub(crate) fn resize(&self, BlockRef { span: record, .. }: BlockRef, size: usize) -> bool {
         if record.is_slab()
-            || self.is_unpooled(record)
-            || self.is_observed
-            || size > self.largest_pooled.min(MAX_SIZE)
+            || Heaps::is_unpooled(record)
+            || self.observers.see_calls
+            || size > self.largest_pooled
         {
             return false;
         }
-        let heap = self.heaps.of(record);
-        let mut locked = heap.lock();
-        let Some(span) = locked.resize_span(record, size.max(1).next_multiple_of(PAGE)) else {
+        let shared = self.heaps.get(record.heap());
+        let mut heap = shared.lock();
+        let Some(mut mapping) = heap.begin_resize(record, size.max(1).next_multiple_of(PAGE))
+        else {
             return false;
         };
-        let mut is_ready = false;
-        if let Some(mut mapping) = locked.prepare_resize(record) {
-            is_ready = mapping.units.is_empty();
-            if !is_ready {
-                drop(locked);
-                is_ready = self.map_pages(&mut mapping, Effort::Grow).is_ok();
-                locked = heap.lock();
-                locked.end_mapping(span.region, &mapping);
+        if mapping.missing() > 0 {
+            let busy = self.backing.busy();
+            drop(heap);
+            let filled = self.backing.fill(&mut mapping, None);
+            if filled.and_then(|()| self.backing.map(&mut mapping)).is_err() {
+                self.discard_unmapped(&mut mapping);
+                let named = shared.lock().abort_resize(record, mapping);
+                self.budget().note(self.release(named.releases, named.error));
+                busy.announce();
+                return false;
             }
+            heap = shared.lock();
+            heap.end_mapping(record.span().region, &mut mapping, None);
         }
-        if is_ready {
-            locked.end_resize(record);
-        } else {
-            locked.resize_span(record, old_size);
-        }
-        drop(locked);
-        if self.ledger().limits.cache_limit.is_some() {
-            self.ledger().note(self.reclaim_from(
-                heap,
-                Round::automatic(Cause::Routine, self.ledger()),
-                false,
-            ));
-        }
-        is_ready
+        let named = heap.end_resize(record);
+        self.budget().note(self.unlock_and_release(heap, named));
+        true
     }
 }

@@ -1,52 +1,37 @@
-//! Counters and surveys.
+//! Adding up the owners' counts.
 
-use super::{Family, Pool};
-use crate::heap::RegionSurvey;
-use crate::supply::Counters;
+use super::state::Pool;
+use super::stats::{Idle, Stats};
+use crate::backing::Counters;
 use crate::sync::atomic::Ordering::Relaxed;
 
-/// The counters of a manager or of one sub-pool. They are exact whenever no call is in flight.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Stats {
-    /// The usable bytes of live blocks.
-    pub used: usize,
-    /// Bytes freed on a stream that have been neither seen complete nor handed out again.
-    pub pending: usize,
-    /// Bytes held from the provider; of virtual memory, those that are mapped.
-    pub reserved: usize,
-    /// The peak of `used`. It is never too high, and is too low by no more than the unshared counts:
-    /// 512 KiB for each thread and for the streams of each sub-pool, plus 1/32 of `peak_reserved`.
-    pub peak_used: usize,
-    /// The exact peak of `reserved`.
-    pub peak_reserved: usize,
-    /// Regions got, and runs of pages mapped.
-    pub provider_allocations: u64,
-    /// Regions given back, and runs of pages unmapped.
-    pub provider_frees: u64,
-}
-
 impl Stats {
-    fn of<'a>(counters: &Counters, pools: impl Iterator<Item = &'a Pool>) -> Self {
-        let (mut unpublished, mut pending) = (0, 0);
+    /// The statistics of `pools`, whose shared counts are in `counters`.
+    pub(crate) fn of<'a>(
+        counters: &Counters,
+        pools: impl Iterator<Item = &'a Pool> + Clone,
+    ) -> Self {
+        let (before, stats) = (counters.used.now(), Self::read(counters, pools.clone()));
+        // A count that is published meanwhile is seen twice, or not at all.
+        if counters.used.now() == before { stats } else { Self::read(counters, pools) }
+    }
+
+    fn read<'a>(counters: &Counters, pools: impl Iterator<Item = &'a Pool>) -> Self {
+        let (mut unpublished, mut pending, mut idle) = (0, 0, Idle::default());
+        let (mut in_spans, mut in_heaps) = (0, 0);
         for pool in pools {
-            unpublished += pool
-                .caches
-                .all()
-                .iter()
-                .map(|cache| cache.lock().local.tally.unpublished())
-                .sum::<usize>();
-            let lanes = pool.lanes.lock();
-            unpublished += lanes.tally.unpublished();
-            pending += lanes.pending_bytes();
-            drop(lanes);
-            for heap in pool.heaps.iter().map(|heap| heap.lock()) {
-                unpublished += heap.tally.unpublished();
-                pending += heap.pending_bytes();
-            }
+            let (deferred, heaps) = (pool.deferred.bytes(), pool.heaps.bytes());
+            unpublished += pool.caches.unpublished() + deferred.unpublished + heaps.unpublished;
+            pending += deferred.pending + heaps.pending;
+            in_spans += heaps.in_spans.saturating_sub(deferred.pending + deferred.complete);
+            in_heaps += heaps.in_spans + heaps.outside_spans;
+            idle.deferred += deferred.complete;
+            idle.heaps += heaps.outside_spans.saturating_sub(heaps.pending);
         }
         let reserved = counters.reserved.now() as usize;
         let used = unpublished.saturating_add_signed(counters.used.now()).min(reserved);
+        idle.caches = in_spans.saturating_sub(used);
+        idle.backing = reserved.saturating_sub(in_heaps);
         Self {
             used,
             pending,
@@ -55,39 +40,24 @@ impl Stats {
             peak_reserved: counters.reserved.peak().max(reserved),
             provider_allocations: counters.provider_allocations.load(Relaxed),
             provider_frees: counters.provider_frees.load(Relaxed),
+            provider_calls: counters.provider_calls.load(Relaxed),
+            pages_moved: counters.pages_moved.load(Relaxed),
+            idle,
         }
-    }
-}
-
-impl Family {
-    pub(crate) fn stats(&self) -> Stats {
-        Stats::of(&self.ledger.totals, self.pools.members().iter().map(|pool| &**pool))
     }
 }
 
 impl Pool {
     pub(crate) fn stats(&self) -> Stats {
-        Stats::of(&self.account().counters, std::iter::once(self))
+        Stats::of(&self.backing.account().own, std::iter::once(self))
     }
 
-    /// Every region, by address.
-    pub(crate) fn survey(&self) -> Vec<RegionSurvey> {
-        let mut regions = Vec::new();
-        self.heaps.iter().for_each(|heap| regions.extend(heap.lock().survey()));
-        regions.extend(self.unpooled.lock().iter().map(|(&span, grant)| {
-            let (base, size) = (grant.base.addr().get(), grant.size());
-            let mut region =
-                RegionSurvey { base, size, backed: vec![(base, size)], blocks: Vec::new() };
-            region.add_blocks(span);
-            region
-        }));
-        regions.sort_unstable_by_key(|region| region.base);
-        regions
-    }
-
-    /// Checks the slabs' free lists, which no snapshot shows.
+    /// Has each owner check its own records.
     #[cfg(feature = "testing")]
-    pub(crate) fn audit(&self) -> Result<(), String> {
-        self.caches.all().iter().try_for_each(|cache| cache.lock().audit())
+    pub(crate) fn check_invariants(&self) -> Result<(), String> {
+        self.caches.check_invariants()?;
+        self.deferred.check_invariants()?;
+        self.heaps.check_invariants()?;
+        self.backing.check_invariants(self.heaps.bytes().reserved())
     }
 }

@@ -1,6 +1,8 @@
 //! A hook for logs and traces.
 
-use super::{Pool, Stats};
+use std::sync::Arc;
+
+use super::stats::Stats;
 use crate::map::BlockRef;
 use crate::order::Timeline;
 
@@ -33,37 +35,47 @@ pub(crate) trait Observer: Send + Sync {
     fn retired(&self, _stats: Stats) {}
 }
 
-impl Pool {
+pub(super) struct Observers {
+    list: Vec<Arc<dyn Observer>>,
+    /// Every call must take a slow path, where they see it.
+    pub(super) see_calls: bool,
+}
+
+impl Observers {
+    pub(super) fn new(list: Vec<Arc<dyn Observer>>) -> Self {
+        Self { see_calls: list.iter().any(|observer| observer.sees_calls()), list }
+    }
+
     #[inline]
-    pub(super) fn observe_allocation(
+    pub(super) fn allocated(
         &self,
         block: Option<BlockRef>,
         size: usize,
         stream: Option<&Timeline>,
     ) {
-        if self.is_observed {
+        if self.see_calls {
             let stream = stream.map_or(0, |stream| stream.id);
-            let allocated = |block: BlockRef| Call::Allocate {
-                address: block.ptr().addr().get(),
-                size,
-                stream,
-            };
-            self.tell(block.map_or(Call::Failure { size, stream }, allocated));
-        }
-    }
-
-    #[inline]
-    pub(super) fn observe_free(&self, block: BlockRef, stream: Option<&Timeline>) {
-        if self.is_observed {
-            self.tell(Call::Free {
-                address: block.ptr().addr().get(),
-                stream: stream.map_or(0, |stream| stream.id),
+            self.tell(match block {
+                Some(block) => Call::Allocate { address: block.ptr().addr().get(), size, stream },
+                None => Call::Failure { size, stream },
             });
         }
     }
 
+    #[inline]
+    pub(super) fn freed(&self, block: BlockRef, stream: Option<&Timeline>) {
+        if self.see_calls {
+            let stream = stream.map_or(0, |stream| stream.id);
+            self.tell(Call::Free { address: block.ptr().addr().get(), stream });
+        }
+    }
+
+    pub(super) fn retired(&self, stats: impl Fn() -> Stats) {
+        self.list.iter().for_each(|observer| observer.retired(stats()));
+    }
+
     #[cold]
     fn tell(&self, call: Call) {
-        self.observers.iter().for_each(|observer| observer.call(call));
+        self.list.iter().for_each(|observer| observer.call(call));
     }
 }

@@ -1,182 +1,137 @@
-//! Trying harder when memory is short.
+//! The last stage of the slow path: a request fails only if it cannot fit.
 
-use std::ptr;
-use std::sync::Arc;
-
-use super::Pool;
-use super::allocate::{Route, Want};
-use crate::error::{Error, ErrorKind};
-use crate::heap::Round;
+use super::attempt::Attempt;
+use super::drain::Depth;
+use super::request::{Request, Route};
+use super::room::{Shortage, rivals_for};
+use super::state::Pool;
+use crate::contract::span::Effort;
+use crate::error::Error;
 use crate::map::BlockRef;
 use crate::order::Ticket;
-use crate::sync::Patience;
+use crate::sync::{Deadline, scaled};
 
-/// How far an attempt may go. Each step includes those before it.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Effort {
-    /// Use memory that the sub-pool has.
-    Reuse,
-    /// Get more, and release idle regions and pages to make room for it.
-    Grow,
-    /// Drain every thread cache first, use anyone's slab or heap, and grow by a smaller step.
-    Frugal,
-    /// Make a stream wait for others on the device, and settle for a region of the exact size.
-    Desperate,
-}
-
-/// How often one provider call is repeated after room has been made for it.
-const RETRIES: usize = 3;
+/// How often a request tries again because memory has changed hands meanwhile.
+const ROUNDS: usize = scaled(32, 4);
 
 impl Pool {
-    /// Serves `want` with the least effort that will do.
-    pub(super) fn persist(&self, want: Want<'_>) -> Result<BlockRef, Error> {
-        if let Some(block) = self.attempt(want, Effort::Reuse)? {
-            return Ok(block);
-        }
-        let has_settled = self.settle_before_growing(want.timeline());
-        if (self.return_own_spares() || has_settled)
-            && let Some(block) = self.attempt(want, Effort::Reuse)?
-        {
-            return Ok(block);
-        }
-        let mut result = self.attempt_to_grow(want, Effort::Grow);
-        for effort in [Effort::Frugal, Effort::Desperate] {
-            let Some(error) = shortage(&result) else { return result };
-            self.rescuers(error, effort).iter().for_each(|pool| pool.gather_idle());
-            if let (Effort::Desperate, Some(stream)) = (effort, want.stream) {
-                self.take_held_behind_waits(stream);
-            }
-            result = self.attempt_to_grow(want, effort);
-        }
-        self.outwait(want, result)
-    }
-
-    /// Tries again as pending frees complete and other threads' provider calls end, until nothing
-    /// is left to wait for or the time is up.
-    fn outwait(
+    /// Serves a request whose growth has failed with `error`, for lack of memory.
+    #[cold]
+    pub(super) fn recover(
         &self,
-        want: Want<'_>,
-        mut result: Result<BlockRef, Error>,
+        request: &Request<'_>,
+        route: Route,
+        mut error: Error,
     ) -> Result<BlockRef, Error> {
-        let ledger = self.ledger();
-        let mut patience = Patience::new(ledger.limits.pending_timeout);
-        let mut blind_retries = 0..RETRIES;
-        while let Some(error) = shortage(&result)
-            && want.alone.size.saturating_add_signed(ledger.totals.used.now())
-                <= ledger.limits.max_size
-        {
-            let pools = self.rescuers(error, Effort::Desperate);
-            let mut tickets: Vec<Ticket> =
-                pools.iter().flat_map(|pool| pool.open_tickets()).collect();
-            tickets.retain(|ticket| ticket.timeline.health().is_ok());
-            let has_calls = || pools.iter().any(|pool| pool.ledger().has_calls_in_flight());
-            // With no ticket, a free may have completed just now, or a call may be making room.
-            let is_blind = tickets.is_empty();
-            let has_hope = has_calls() || pools.iter().any(|pool| pool.uses_streams());
-            if is_blind && (!has_hope || blind_retries.next().is_none()) {
+        let budget = self.budget();
+        let mut deadline = Deadline::new(budget.settings.pending_timeout);
+        while request.size.saturating_add_signed(budget.totals.used.now()) <= budget.max_size() {
+            let mut shortage =
+                Shortage { turn: self.backing.take_turn(), pending: Default::default() };
+            if let Some(block) = self.take_turn(request, route, &mut shortage, &mut error)? {
+                return Ok(block);
+            }
+            // Others need not queue behind a request that waits for the device.
+            let Shortage { turn, pending } = shortage;
+            drop(turn);
+            let pending = pending.into_inner();
+            let has_changed = || {
+                pending.iter().any(|(pool, tickets)| {
+                    let has_failed = |ticket: &Ticket| ticket.timeline.health().is_err();
+                    tickets.iter().any(|ticket| pool.budget().poll(ticket) || has_failed(ticket))
+                })
+            };
+            if pending.is_empty() {
                 break;
             }
-            let has_news = || {
-                if is_blind {
-                    !has_calls()
-                } else {
-                    tickets
-                        .iter()
-                        .any(|ticket| self.poll(ticket) || ticket.timeline.health().is_err())
-                }
-            };
             loop {
-                if !patience.pause() {
-                    let timeout = ledger.limits.pending_timeout;
-                    let cause = if is_blind { "other provider calls" } else { "pending frees" };
-                    return result.map_err(|error| {
-                        error.with_suffix(format_args!("{cause} did not help within {timeout:?}"))
-                    });
+                if !deadline.pause() {
+                    let timeout = budget.settings.pending_timeout;
+                    let remark = format_args!("pending frees did not help within {timeout:?}");
+                    return Err(error.with_suffix(remark));
                 }
-                if has_news() {
+                if has_changed() {
                     break;
                 }
             }
-            pools.iter().for_each(|pool| pool.gather_idle());
-            result = self.attempt_to_grow(want, Effort::Desperate);
         }
-        result
+        Err(error)
     }
 
-    fn attempt_to_grow(&self, want: Want<'_>, effort: Effort) -> Result<BlockRef, Error> {
-        let may_bypass = effort == Effort::Desperate && !matches!(want.route, Route::Unpooled);
-        match self.attempt(want, effort) {
-            Ok(Some(block)) => Ok(block),
-            Err(error) if !(may_bypass && error.is_shortage()) => Err(error),
-            // Every heap is blocked, or the strategy's rounding is what does not fit.
-            _ => self.allocate_unpooled(want.alone, effort),
-        }
-    }
-
-    /// Makes a provider call, and makes it again while releasing idle memory helps. A failed call
-    /// says how many bytes it was for.
-    pub(super) fn with_relief<T>(
+    /// Tries in rounds, until one has failed in which no other thread had memory in hand.
+    fn take_turn(
         &self,
-        effort: Effort,
-        mut call: impl FnMut() -> Result<T, (Error, usize)>,
-    ) -> Result<T, Error> {
-        let mut retries = 0..RETRIES;
-        loop {
-            match call() {
-                Ok(value) => return Ok(value),
-                Err((error, bytes)) => {
-                    if bytes == 0
-                        || !error.is_shortage()
-                        || retries.next().is_none()
-                        || !self.make_room(&error, bytes, effort)
-                    {
-                        return Err(error);
+        request: &Request<'_>,
+        route: Route,
+        shortage: &mut Shortage<'_>,
+        error: &mut Error,
+    ) -> Result<Option<BlockRef>, Error> {
+        let mut deadline = self.budget().deadline_for_threads();
+        for _ in 0..ROUNDS {
+            shortage.turn.begin_round();
+            let busy = self.backing.busy();
+            let served = self.round(request, route, shortage, error);
+            if shortage.turn.is_behind() {
+                busy.announce();
+            }
+            drop(busy);
+            if !matches!(served, Ok(None)) {
+                return served;
+            }
+            if !shortage.turn.wait_for_news(rivals_for(error), &mut deadline) {
+                break;
+            }
+        }
+        Ok(None)
+    }
+
+    /// Tries every way to serve the request, the least wasteful first.
+    fn round(
+        &self,
+        request: &Request<'_>,
+        usual: Route,
+        shortage: &Shortage<'_>,
+        error: &mut Error,
+    ) -> Result<Option<BlockRef>, Error> {
+        self.budget().check_open()?;
+        self.budget().note(self.gather(Depth::Shortage));
+        let routes = self.routes_from(usual);
+        let stages = [
+            (Effort::Thorough, &routes[..1], self.budget().settings.device_waits),
+            (Effort::LastTry, &routes[..], self.budget().settings.device_waits),
+            (Effort::LastTry, &routes[..], true),
+        ];
+        for (stage, (effort, routes, may_wait)) in stages.into_iter().enumerate() {
+            if stage == 2 {
+                match request.stream.filter(|_| !self.open_tickets().is_empty()) {
+                    Some(stream) => self.take_behind_waits(stream),
+                    None => break,
+                }
+            }
+            for may_grow in [false, true] {
+                for route in routes {
+                    let attempt = Attempt { effort, may_grow, may_wait, shortage: Some(shortage) };
+                    match self.attempt(request, route, attempt) {
+                        Ok(None) => {}
+                        Err(latest) if latest.is_shortage() => *error = latest,
+                        served => return served,
                     }
                 }
             }
         }
+        Ok(None)
     }
 
-    /// Releases idle memory so that `bytes` fit, and returns whether another try is worthwhile.
-    fn make_room(&self, error: &Error, bytes: usize, effort: Effort) -> bool {
-        let is_limit = error.kind() == ErrorKind::LimitExceeded;
-        let wanted = match effort {
-            _ if is_limit => self.ledger().shortfall(bytes),
-            Effort::Reuse | Effort::Grow => bytes,
-            Effort::Frugal | Effort::Desperate => usize::MAX,
-        };
-        let (pools, mut released) = (self.rescuers(error, effort), 0);
-        // What no stream is involved in goes first.
-        for may_poll in [false, true] {
-            for pool in &pools {
-                if released < wanted {
-                    let (bytes, result) =
-                        pool.reclaim(Round::for_bytes(wanted - released), may_poll);
-                    pool.ledger().note(result);
-                    released += bytes;
-                }
-            }
+    /// A request's usual route, and then those that need ever less memory.
+    fn routes_from(&self, usual: Route) -> Vec<Route> {
+        let mut routes = vec![usual];
+        if let Route::Slab(class, _) = usual {
+            let short = self.caches.classes.short_slab_request(class);
+            routes.extend(short.map(|shape| Route::Slab(class, shape)));
+            routes.push(Route::Span);
         }
-        if is_limit { self.ledger().shortfall(bytes) == 0 } else { released > 0 }
+        // The strategy's rounding may be what does not fit.
+        routes.extend((!matches!(usual, Route::Unpooled)).then_some(Route::Unpooled));
+        routes
     }
-
-    /// The sub-pools whose memory could end this shortage, this one first.
-    fn rescuers(&self, error: &Error, effort: Effort) -> Vec<Arc<Pool>> {
-        let mut pools = if error.kind() == ErrorKind::LimitExceeded {
-            self.family.pools.members()
-        } else {
-            let mut pools = self.family.neighbours.members();
-            pools.retain(|pool| {
-                pool.capabilities().device() == self.capabilities().device()
-                    || (effort >= Effort::Frugal && pool.manager_id == self.manager_id)
-            });
-            pools
-        };
-        pools.sort_by_key(|pool| (!ptr::eq(&**pool, self), pool.manager_id != self.manager_id));
-        pools
-    }
-}
-
-fn shortage<T>(result: &Result<T, Error>) -> Option<&Error> {
-    result.as_ref().err().filter(|error| error.is_shortage())
 }

@@ -56,7 +56,7 @@ mod platform {
 
 #[cfg(not(all(target_os = "linux", not(loom), not(miri))))]
 mod platform {
-    use crate::sync::atomic::{AtomicBool, Ordering::AcqRel};
+    use super::super::shim::atomic::{AtomicBool, Ordering::AcqRel};
 
     pub(crate) fn is_available() -> bool {
         cfg!(loom)

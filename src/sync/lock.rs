@@ -3,9 +3,9 @@
 //!
 //! An atomic swap costs as much as the rest of an allocation. So a lock that one thread has taken
 //! many times in a row becomes *biased* to it. That thread then enters by writing the lock's address
-//! into its own [`Presence`], and checking that the bias still stands. Any other thread takes the
+//! into its own [`LockFlags`], and checking that the bias still stands. Any other thread takes the
 //! spin lock and revokes the bias: it clears it, issues the heavy half of a [`barrier`], and waits
-//! until the holder's presence shows that it is outside. Either the holder sees the bias gone, or
+//! until the holder's flags show that it is outside. Either the holder sees the bias gone, or
 //! the other thread sees the holder inside.
 
 use std::marker::PhantomData;
@@ -13,21 +13,11 @@ use std::ops::{Deref, DerefMut};
 use std::ptr;
 use std::sync::Arc;
 
-use super::atomic::AtomicUsize;
-use super::atomic::Ordering::{Acquire, Relaxed, Release};
-use super::shim::back_off;
-use super::thread::{self, Presence};
-use super::{UnsafeCell, barrier, scaled};
-
-/// The kinds of lock. A thread can be inside one biased lock of each kind at a time.
-pub(crate) mod kind {
-    pub(crate) const CACHE: usize = 0;
-    pub(crate) const KEYS: usize = 1;
-    pub(crate) const HEAP: usize = 2;
-    /// Locks under which no other is taken.
-    pub(crate) const LEAF: usize = 3;
-    pub(crate) const COUNT: usize = 4;
-}
+use super::barrier;
+use super::shim::atomic::AtomicUsize;
+use super::shim::atomic::Ordering::{Acquire, Relaxed, Release};
+use super::shim::{UnsafeCell, back_off, scaled};
+use super::thread::{self, LockFlags};
 
 /// How many turns in a row earn the bias. Each revocation doubles that, up to the second number.
 const STREAKS: (usize, usize) = (scaled(64, 1), 1 << 16);
@@ -36,7 +26,7 @@ const STREAKS: (usize, usize) = (scaled(64, 1), 1 << 16);
 /// whoever takes the lock next may free it.
 #[repr(C)]
 pub(crate) struct Lock<T, const KIND: usize> {
-    /// The address of the presence that may enter without the spin lock, or zero. It is zero
+    /// The address of the flags of the thread that may enter without the spin lock, or zero. It is zero
     /// whenever the spin lock guards the value.
     biased_to: AtomicUsize,
     value: UnsafeCell<T>,
@@ -47,7 +37,7 @@ pub(crate) struct Lock<T, const KIND: usize> {
 
 struct History {
     /// The thread that has the bias, or that has lost it and may still be inside.
-    holder: Option<Arc<Presence>>,
+    holder: Option<Arc<LockFlags>>,
     last: usize,
     streak: usize,
     needed: usize,
@@ -88,15 +78,15 @@ impl<T, const KIND: usize> Lock<T, KIND> {
     #[inline(always)]
     pub(crate) fn enter_biased(&self) -> Option<Guard<'_, T>> {
         // SAFETY: a guard stays on its thread, and none is kept until that ends.
-        let presence = unsafe { thread::presence() }?;
-        let inside = &presence.inside[KIND];
+        let flags = unsafe { thread::lock_flags() }?;
+        let inside = &flags.inside[KIND];
         if inside.load(Relaxed) != 0 {
             return None;
         }
         inside.store(self.address(), Release);
         let guard = self.guard(inside);
-        presence.barrier.light();
-        (self.biased_to.load(Relaxed) == ptr::from_ref(presence).addr()).then_some(guard)
+        flags.barrier.light();
+        (self.biased_to.load(Relaxed) == ptr::from_ref(flags).addr()).then_some(guard)
     }
 
     #[inline(always)]
@@ -161,8 +151,8 @@ impl<T, const KIND: usize> Lock<T, KIND> {
     #[inline]
     fn earn_bias(&self, history: &mut History) -> Option<&AtomicUsize> {
         // SAFETY: as in `enter_biased`.
-        let presence = unsafe { thread::presence() }?;
-        let (address, inside) = (ptr::from_ref(presence).addr(), &presence.inside[KIND]);
+        let flags = unsafe { thread::lock_flags() }?;
+        let (address, inside) = (ptr::from_ref(flags).addr(), &flags.inside[KIND]);
         history.streak = if std::mem::replace(&mut history.last, address) == address {
             history.streak + 1
         } else {
@@ -172,7 +162,7 @@ impl<T, const KIND: usize> Lock<T, KIND> {
         {
             return None;
         }
-        history.holder = Some(thread::shared_presence()?);
+        history.holder = Some(thread::shared_lock_flags()?);
         inside.store(self.address(), Release);
         self.biased_to.store(address, Relaxed);
         Some(inside)
@@ -187,7 +177,7 @@ impl<T: Default, const KIND: usize> Default for Lock<T, KIND> {
 
 pub(crate) struct Guard<'a, T> {
     value: &'a UnsafeCell<T>,
-    /// The spin lock, or the thread's presence.
+    /// The spin lock, or one of the thread's flags.
     flag: &'a AtomicUsize,
     stays_on_its_thread: PhantomData<*mut T>,
 }

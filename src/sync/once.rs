@@ -3,8 +3,8 @@
 use std::marker::PhantomData;
 use std::ptr::null_mut;
 
-use super::atomic::AtomicPtr;
-use super::atomic::Ordering::{AcqRel, Acquire};
+use super::shim::atomic::AtomicPtr;
+use super::shim::atomic::Ordering::{AcqRel, Acquire};
 
 /// Empty, or a box that stays until the cell is dropped.
 pub(crate) struct OnceBox<T: Send + Sync> {
@@ -43,6 +43,9 @@ impl<T: Send + Sync> Default for OnceBox<T> {
 
 impl<T: Send + Sync> Drop for OnceBox<T> {
     fn drop(&mut self) {
+        if super::shim::model_is_failing() {
+            return;
+        }
         let value = self.value.load(Acquire);
         if !value.is_null() {
             // SAFETY: it came from a box, and no borrow of the cell is left.

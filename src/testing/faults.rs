@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
 
-use super::lock;
+use crate::providers::lock::lock;
 use crate::{Error, ErrorKind};
 
 /// A kind of call into a simulated device or stream.
@@ -33,6 +33,10 @@ pub enum CallKind {
     Query,
     /// Making a stream wait for a fence.
     Wait,
+    /// Making a page that has no address yet.
+    Create,
+    /// Destroying such a page.
+    Destroy,
 }
 
 /// A call into a simulated device or stream, as an interceptor sees it.

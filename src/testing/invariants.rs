@@ -49,6 +49,7 @@ pub fn check_invariants<K: Key, S: Strategy, P: Provider>(manager: &PoolManager<
             stats.used + stats.pending <= backed && backed <= stats.reserved,
             "{backed} bytes are backed, with {stats:?}"
         );
+        assert_eq!(stats.used + stats.pending + stats.idle.total(), stats.reserved, "{stats:?}");
         (used, pending, reserved) =
             (used + stats.used, pending + stats.pending, reserved + stats.reserved);
     }
@@ -58,6 +59,6 @@ pub fn check_invariants<K: Key, S: Strategy, P: Provider>(manager: &PoolManager<
         "{totals:?} are not the sums over the keys"
     );
     for pool in manager.pools() {
-        assert_eq!(pool.audit(), Ok(()));
+        assert_eq!(pool.check_invariants(), Ok(()));
     }
 }

@@ -1,21 +1,19 @@
 //! A device that is only addresses.
 
-use std::collections::BTreeMap;
 use std::fmt;
-use std::ptr::{NonNull, without_provenance_mut};
+use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
+use super::device::{Paging, SPACE, State};
 use super::faults::{Call, CallKind, Faults, Pause};
-use super::lock;
+use super::stream::SimulatedStream;
 use crate::placement::PAGE;
+use crate::providers::lock::lock;
 use crate::providers::vacancies::Vacancies;
-use crate::sync::unique_id;
 use crate::{
-    Capabilities, DeviceId, Error, ErrorKind, MemoryType, Provider, RegionRequest, VirtualMemory,
+    Capabilities, Error, ErrorKind, PageHandle, PageHandles, Provider, RegionRequest, VirtualMemory,
 };
 
-/// The addresses of one device.
-const SPACE: usize = 1 << 46;
 const ADDRESS_RANGE: usize = 256 << 30;
 
 /// A provider of addresses with no memory behind them, so that any touch crashes.
@@ -35,38 +33,10 @@ struct Device {
     faults: Faults,
 }
 
-struct State {
-    capabilities: Capabilities,
-    capacity: usize,
-    addresses: Vacancies,
-    /// By address, with whether each is a range of addresses.
-    grants: BTreeMap<usize, (RegionRequest, bool)>,
-    /// The size of each mapping, by address.
-    mappings: BTreeMap<usize, usize>,
-    held: usize,
-    peak: usize,
-    allocations: usize,
-    violations: Vec<String>,
-}
-
 impl Simulated {
     /// A device with no limit on its memory, a granularity of 64 KiB, and no virtual memory.
     pub fn new() -> Self {
-        let id = unique_id().get();
-        let capabilities = Capabilities::new(MemoryType::Device).with_device(DeviceId::new(id));
-        let state = State {
-            capabilities: capabilities.with_granularity(64 << 10).with_max_align(64 << 10),
-            capacity: usize::MAX,
-            // No processor can reach these addresses.
-            addresses: Vacancies::new((1 << 63) + id as usize % (1 << 16) * SPACE, SPACE),
-            grants: BTreeMap::new(),
-            mappings: BTreeMap::new(),
-            held: 0,
-            peak: 0,
-            allocations: 0,
-            violations: Vec::new(),
-        };
-        Self(Arc::new(Device { state: Mutex::new(state), faults: Faults::default() }))
+        Self(Arc::new(Device { state: Mutex::new(State::new()), faults: Faults::default() }))
     }
 
     fn with(self, change: impl FnOnce(&mut State)) -> Self {
@@ -108,7 +78,26 @@ impl Simulated {
         })
     }
 
-    /// The bytes in regions and mappings now.
+    /// Sets what it can do with the pages of its virtual memory. By default it can map one twice.
+    #[must_use]
+    pub fn with_paging(self, paging: Paging) -> Self {
+        self.with(|state| state.paging = paging)
+    }
+
+    /// Uses `size` bytes at `start`: in a new item of work on `stream`, or else at once.
+    ///
+    /// It breaks the contract if they have no memory, or if earlier work on that memory, through
+    /// whichever address, is not sure to come first. So does releasing them before the work has run.
+    pub fn touch(
+        &self,
+        start: NonNull<u8>,
+        size: usize,
+        stream: Option<&SimulatedStream>,
+    ) -> Result<(), Error> {
+        lock(&self.0.state).touch(start.addr().get(), size, stream)
+    }
+
+    /// The bytes in regions and pages now.
     pub fn bytes_held(&self) -> usize {
         lock(&self.0.state).held
     }
@@ -125,7 +114,7 @@ impl Simulated {
 
     /// How many regions and ranges of addresses are out now.
     pub fn regions(&self) -> usize {
-        lock(&self.0.state).grants.len()
+        lock(&self.0.state).regions.len()
     }
 
     /// Shows each later call to `interceptor` first, which may fail it, block or panic. It replaces
@@ -147,6 +136,15 @@ impl Simulated {
         self.0.faults.pause_after(kind)
     }
 
+    fn count_allocation(&self) -> &Self {
+        lock(&self.0.state).allocations += 1;
+        self
+    }
+
+    fn page_size(&self) -> Result<usize, Error> {
+        lock(&self.0.state).page_size()
+    }
+
     fn call<T>(
         &self,
         kind: CallKind,
@@ -154,108 +152,7 @@ impl Simulated {
         size: usize,
         call: impl FnOnce(&mut State) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        if matches!(kind, CallKind::Allocate | CallKind::Map) {
-            lock(&self.0.state).allocations += 1;
-        }
         self.0.faults.around(kind, address, size, || call(&mut lock(&self.0.state)))
-    }
-}
-
-impl State {
-    fn require(
-        &mut self,
-        condition: bool,
-        rule: &str,
-        address: usize,
-        size: usize,
-    ) -> Result<(), Error> {
-        if condition {
-            return Ok(());
-        }
-        self.violations.push(format!("{rule}: {size} bytes at {address:#x}"));
-        Err(Error::new(ErrorKind::Provider, format!("the provider contract is broken: {rule}")))
-    }
-
-    fn page_size(&self) -> Result<usize, Error> {
-        let pages = self.capabilities.virtual_memory().map(VirtualMemory::page_size);
-        pages.ok_or_else(|| {
-            Error::new(ErrorKind::Unsupported, "the simulated device has no virtual memory")
-        })
-    }
-
-    fn has_room(&self, size: usize) -> Result<(), Error> {
-        let free = self.capacity.saturating_sub(self.held);
-        if size > free {
-            return Err(Error::new(
-                ErrorKind::OutOfMemory,
-                format!("the simulated device has {free} bytes free, not {size}"),
-            ));
-        }
-        Ok(())
-    }
-
-    fn hold(&mut self, size: usize) {
-        self.held += size;
-        self.peak = self.peak.max(self.held);
-    }
-
-    fn grant(&mut self, request: RegionRequest, is_range: bool) -> Result<NonNull<u8>, Error> {
-        let (size, align) = (request.size(), request.align());
-        let (step, max_align) = match is_range {
-            true => (self.page_size()?, self.page_size()?),
-            false => (self.capabilities.granularity(), self.capabilities.max_align()),
-        };
-        let is_valid =
-            size > 0 && size.is_multiple_of(step) && align.is_power_of_two() && align <= max_align;
-        self.require(is_valid, "a size or an alignment that the device does not offer", 0, size)?;
-        let address = self
-            .addresses
-            .take(size, align)
-            .and_then(|address| NonNull::new(without_provenance_mut(address)));
-        let base = address.ok_or_else(|| {
-            Error::new(ErrorKind::OutOfMemory, "the simulated device is out of addresses")
-        })?;
-        self.grants.insert(base.addr().get(), (request, is_range));
-        Ok(base)
-    }
-
-    fn take_back(
-        &mut self,
-        address: usize,
-        request: RegionRequest,
-        is_range: bool,
-    ) -> Result<(), Error> {
-        let (size, is_out) =
-            (request.size(), self.grants.get(&address) == Some(&(request, is_range)));
-        self.require(
-            is_out,
-            "something came back that is not out, or not as it went",
-            address,
-            size,
-        )?;
-        self.require(
-            !self.is_mapped(address, size),
-            "addresses came back with pages in them",
-            address,
-            size,
-        )?;
-        self.grants.remove(&address);
-        self.addresses.put(address, size);
-        Ok(())
-    }
-
-    fn is_within_grant(&self, address: usize, size: usize, of_range: bool) -> bool {
-        let before = self.grants.range(..=address).next_back();
-        before.is_some_and(|(base, &(request, is_range))| {
-            is_range == of_range && (address - base).saturating_add(size) <= request.size()
-        })
-    }
-
-    /// Whether any of the bytes is mapped.
-    fn is_mapped(&self, address: usize, size: usize) -> bool {
-        let before =
-            self.mappings.range(..=address.saturating_add(size.saturating_sub(1))).next_back();
-        before.is_some_and(|(&start, &len)| start + (len - 1) >= address)
     }
 }
 
@@ -266,82 +163,76 @@ unsafe impl Provider for Simulated {
     }
 
     fn allocate(&self, request: RegionRequest) -> Result<NonNull<u8>, Error> {
-        self.call(CallKind::Allocate, 0, request.size(), |state| {
-            state.has_room(request.size())?;
-            state.grant(request, false).inspect(|_| state.hold(request.size()))
-        })
+        let get = |state: &mut State| state.get_region(request, false);
+        self.count_allocation().call(CallKind::Allocate, 0, request.size(), get)
     }
 
     unsafe fn free(&self, base: NonNull<u8>, request: RegionRequest) -> Result<(), Error> {
         let address = base.addr().get();
         self.call(CallKind::Free, address, request.size(), |state| {
-            state.take_back(address, request, false).map(|()| state.held -= request.size())
+            state.put_region(address, request, false)
         })
     }
 
     unsafe fn zero(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
         let address = start.addr().get();
-        self.call(CallKind::Zero, address, size, |state| {
-            let is_held =
-                state.is_within_grant(address, size, false) || state.is_mapped(address, size);
-            state.require(is_held, "zeroing of memory that is not held", address, size)
-        })
+        self.call(CallKind::Zero, address, size, |state| state.touch(address, size, None))
     }
 
     fn reserve(&self, request: RegionRequest) -> Result<NonNull<u8>, Error> {
-        self.call(CallKind::Reserve, 0, request.size(), |state| state.grant(request, true))
+        self.call(CallKind::Reserve, 0, request.size(), |state| state.get_region(request, true))
     }
 
     unsafe fn unreserve(&self, base: NonNull<u8>, request: RegionRequest) -> Result<(), Error> {
         let address = base.addr().get();
         self.call(CallKind::Unreserve, address, request.size(), |state| {
-            state.take_back(address, request, true)
+            state.put_region(address, request, true)
         })
     }
 
     unsafe fn map(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
         let address = start.addr().get();
-        self.call(CallKind::Map, address, size, |state| {
-            let is_whole = size > 0 && (address | size).is_multiple_of(state.page_size()?);
-            let is_valid = is_whole
-                && state.is_within_grant(address, size, true)
-                && !state.is_mapped(address, size);
-            state.require(
-                is_valid,
-                "a mapping that is not of whole, reserved, unmapped pages",
-                address,
-                size,
-            )?;
-            state.has_room(size)?;
-            state.hold(size);
-            state.mappings.insert(address, size);
-            Ok(())
-        })
+        self.count_allocation().call(CallKind::Map, address, size, |state| state.map(address, size))
     }
 
     unsafe fn unmap(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
         let address = start.addr().get();
-        self.call(CallKind::Unmap, address, size, |state| {
-            state.require(
-                state.mappings.get(&address) == Some(&size),
-                "an unmapping that matches no mapping",
-                address,
-                size,
-            )?;
-            state.mappings.remove(&address);
-            state.held -= size;
-            Ok(())
-        })
+        self.call(CallKind::Unmap, address, size, |state| state.unmap(address, size, None))
+    }
+
+    fn page_handles(&self) -> Option<&dyn PageHandles> {
+        let state = lock(&self.0.state);
+        (state.paging != Paging::Plain && state.capabilities.virtual_memory().is_some())
+            .then_some(self)
     }
 }
 
-impl Drop for State {
-    fn drop(&mut self) {
-        assert!(
-            self.violations.is_empty() || std::thread::panicking(),
-            "the provider contract was broken: {:#?}",
-            self.violations
-        );
+// SAFETY: as for the provider.
+unsafe impl PageHandles for Simulated {
+    fn maps_twice(&self) -> bool {
+        lock(&self.0.state).paging == Paging::MapsTwice
+    }
+
+    fn check_room(&self, bytes: usize) -> Result<(), Error> {
+        lock(&self.0.state).has_room(bytes)
+    }
+
+    fn create_page(&self) -> Result<PageHandle, Error> {
+        self.count_allocation().call(CallKind::Create, 0, self.page_size()?, State::create_page)
+    }
+
+    unsafe fn destroy_page(&self, page: PageHandle) -> Result<(), Error> {
+        self.call(CallKind::Destroy, 0, self.page_size()?, |state| state.destroy_page(page))
+    }
+
+    unsafe fn map_pages(&self, start: NonNull<u8>, pages: &[PageHandle]) -> Result<(), Error> {
+        let (address, size) = (start.addr().get(), pages.len() * self.page_size()?);
+        self.call(CallKind::Map, address, size, |state| state.map_pages(address, pages))
+    }
+
+    unsafe fn unmap_page(&self, start: NonNull<u8>, page: PageHandle) -> Result<(), Error> {
+        let (address, size) = (start.addr().get(), self.page_size()?);
+        self.call(CallKind::Unmap, address, size, |state| state.unmap(address, size, Some(page)))
     }
 }
 

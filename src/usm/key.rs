@@ -3,7 +3,7 @@
 use std::fmt;
 use std::hash::{Hash, Hasher};
 
-use crate::contract::provider::{DeviceId, MemoryType};
+use crate::contract::capabilities::{DeviceId, MemoryType};
 
 /// The four kinds of memory that have settings of their own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use super::{Trace, UsmKind, UsmSettings};
-use crate::contract::provider::MemoryType;
+use crate::contract::capabilities::MemoryType;
 use crate::error::{Error, ErrorKind};
 use crate::providers::Residency;
 

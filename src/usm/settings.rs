@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::UsmKind;
-use crate::contract::provider::MemoryType;
+use crate::contract::capabilities::MemoryType;
 use crate::providers::Residency;
 
 const KIB: usize = 1 << 10;

@@ -2,7 +2,10 @@
 //!
 //! Every extent knows its neighbours, so a free merges without a search. Free extents are filed in
 //! bins, 32 for each doubling of size, under two levels of bits, so a fit is found without a scan.
+//!
+//! An extent is in use, *free* with memory behind it, or *unmapped*. Only neighbours of one kind merge.
 
+use std::collections::BTreeSet;
 use std::ops::{Index, IndexMut, Range};
 
 use crate::placement::{PAGE, Region, RegionId};
@@ -29,8 +32,11 @@ pub(super) struct Extent {
     /// The neighbours in the bin.
     previous: Id,
     next: Id,
-    /// One more than the bin; zero while in use.
-    filed: u32,
+    /// One more than the bin; zero unless it is free.
+    filed: u16,
+    /// It is free, and is known to have no whole page. So are all that follow it in its bin.
+    is_bare: bool,
+    pub(super) is_unmapped: bool,
 }
 
 impl Extent {
@@ -38,8 +44,24 @@ impl Extent {
         self.offset..self.offset + self.size
     }
 
+    pub(super) fn is_free(&self) -> bool {
+        self.filed != 0
+    }
+
+    pub(super) fn is_in_use(&self) -> bool {
+        !self.is_free() && !self.is_unmapped
+    }
+
     pub(super) fn is_whole_region(&self) -> bool {
         self.before == NONE && self.after == NONE
+    }
+
+    pub(super) fn before(&self) -> Option<Id> {
+        (self.before != NONE).then_some(self.before)
+    }
+
+    pub(super) fn after(&self) -> Option<Id> {
+        (self.after != NONE).then_some(self.after)
     }
 }
 
@@ -51,6 +73,8 @@ pub(super) struct Extents {
     /// A bit for each bin that has extents, and one for each word of those that is not zero.
     bin_bits: [u64; BINS / 64],
     word_bits: u32,
+    /// By size.
+    unmapped: BTreeSet<(usize, Id)>,
 }
 
 /// The bin of `size`. Bins of up to 64 pages hold one size each.
@@ -69,10 +93,11 @@ impl Extents {
             bins: Box::new([NONE; BINS]),
             bin_bits: [0; BINS / 64],
             word_bits: 0,
+            unmapped: BTreeSet::new(),
         }
     }
 
-    /// Adds a region as one extent that is in use.
+    /// Adds a region as one extent that is in use. Whatever extent starts the region keeps that id.
     pub(super) fn add_region(&mut self, region: Region) -> Id {
         let whole = Extent {
             offset: 0,
@@ -83,6 +108,8 @@ impl Extents {
             previous: NONE,
             next: NONE,
             filed: 0,
+            is_bare: false,
+            is_unmapped: false,
         };
         if self.records.is_empty() {
             self.records.push(whole);
@@ -90,10 +117,14 @@ impl Extents {
         self.record(whole)
     }
 
-    /// Forgets a free extent that is a whole region.
-    pub(super) fn remove_region(&mut self, id: Id) {
-        self.unfile(id);
-        self.unused.push(id);
+    /// Forgets the region that starts with `first`, none of whose extents is in use.
+    pub(super) fn remove_region(&mut self, first: Id) {
+        let mut next = Some(first);
+        while let Some(id) = next {
+            self.take(id);
+            self.unused.push(id);
+            next = self[id].after();
+        }
     }
 
     /// The smallest free extent of at least `size`, to within a bin.
@@ -119,10 +150,85 @@ impl Extents {
         (best != NONE).then_some(best)
     }
 
-    /// Every free extent, from the largest bin down.
-    pub(super) fn largest_first(&self) -> impl Iterator<Item = Id> {
-        let words = self.bin_bits.iter().enumerate().rev().filter(|(_, bits)| **bits != 0);
-        words.flat_map(|(word, _)| (64 * word..64 * (word + 1)).rev()).flat_map(|bin| self.bin(bin))
+    /// The bins with extents that may be of `size` or more, from the smallest.
+    pub(super) fn bins_from(&self, size: usize) -> Vec<usize> {
+        std::iter::successors(self.next_bin(bin_of(size)), |bin| self.next_bin(bin + 1)).collect()
+    }
+
+    /// The smallest free extent that `fits`, among those that may be of `sizes`. The others of its
+    /// bin that fit go to the front, where a glance finds them.
+    pub(super) fn search(
+        &mut self,
+        sizes: Range<usize>,
+        fits: impl Fn(&Extent) -> bool,
+    ) -> Option<Id> {
+        let mut bin = self.next_bin(bin_of(sizes.start))?;
+        while bin <= bin_of(sizes.end) {
+            let fitting: Vec<_> = self.bin(bin).filter(|&id| fits(&self[id])).collect();
+            fitting.iter().for_each(|&id| self.move_to_front(id));
+            if let Some(best) = fitting.into_iter().min_by_key(|&id| self[id].size) {
+                return Some(best);
+            }
+            bin = self.next_bin(bin + 1)?;
+        }
+        None
+    }
+
+    /// Up to `most` extents of `bin` that `have_pages`. One that has none is not looked at again
+    /// until it changes.
+    pub(super) fn with_pages(
+        &mut self,
+        bin: usize,
+        most: usize,
+        have_pages: impl Fn(&Extent) -> bool,
+    ) -> Vec<Id> {
+        let (mut found, mut bare) = (Vec::new(), Vec::new());
+        for id in self.bin(bin).take_while(|&id| !self[id].is_bare) {
+            if found.len() == most {
+                return found;
+            }
+            if have_pages(&self[id]) { &mut found } else { &mut bare }.push(id);
+        }
+        if !bare.is_empty() {
+            bare.into_iter().for_each(|id| self[id].is_bare = true);
+            found.iter().rev().for_each(|&id| self.move_to_front(id));
+        }
+        found
+    }
+
+    fn move_to_front(&mut self, id: Id) {
+        self.unfile(id);
+        self.file(id);
+    }
+
+    /// The unmapped extents of at least `size`, from the smallest.
+    pub(super) fn unmapped_from(&self, size: usize) -> impl Iterator<Item = Id> {
+        self.unmapped.range((size, 0)..).map(|&(_, id)| id)
+    }
+
+    /// Takes a free or unmapped extent into use.
+    pub(super) fn take(&mut self, id: Id) {
+        if std::mem::take(&mut self[id].is_unmapped) {
+            self.unmapped.remove(&(self[id].size, id));
+        } else {
+            self.unfile(id);
+        }
+    }
+
+    /// Makes an extent that is in use an unmapped one, merged with its unmapped neighbours.
+    pub(super) fn unmap(&mut self, mut id: Id) {
+        let Extent { before, after, .. } = self[id];
+        if self[after].is_unmapped {
+            self.take(after);
+            self.join(id, after);
+        }
+        if self[before].is_unmapped {
+            self.take(before);
+            self.join(before, id);
+            id = before;
+        }
+        self[id].is_unmapped = true;
+        self.unmapped.insert((self[id].size, id));
     }
 
     /// Takes a free extent into use.
@@ -146,7 +252,8 @@ impl Extents {
         let next = std::mem::replace(&mut self.bins[bin], id);
         self[next].previous = id;
         let extent = &mut self[id];
-        (extent.previous, extent.next, extent.filed) = (NONE, next, bin as u32 + 1);
+        (extent.previous, extent.next) = (NONE, next);
+        (extent.filed, extent.is_bare) = (bin as u16 + 1, false);
         self.bin_bits[bin / 64] |= 1 << (bin % 64);
         self.word_bits |= 1 << (bin / 64);
     }
@@ -180,22 +287,9 @@ impl Extents {
         id
     }
 
-    /// Whether an extent lies between two others, of which the later is over twice as large.
-    #[inline(always)]
-    pub(super) fn leans_to_the_end(&self, id: Id) -> bool {
-        let Extent { before, after, .. } = self[id];
-        (before != NONE) & (after != NONE) & (self[after].size / 2 > self[before].size)
-    }
-
-    /// The size of the free extent that follows `id`, or zero.
-    pub(super) fn room_after(&self, id: Id) -> usize {
-        let after = &self[self[id].after];
-        if after.filed == 0 { 0 } else { after.size }
-    }
-
     /// Extends an extent that is in use over the free one that follows it, if there is one.
     #[inline(always)]
-    pub(super) fn absorb_next(&mut self, id: Id) {
+    fn absorb_next(&mut self, id: Id) {
         let after = self[id].after;
         if self[after].filed != 0 {
             self.unfile(after);
@@ -203,8 +297,9 @@ impl Extents {
         }
     }
 
+    /// Makes one of two neighbours that are in use.
     #[inline(always)]
-    fn join(&mut self, first: Id, second: Id) {
+    pub(super) fn join(&mut self, first: Id, second: Id) {
         let Extent { size, after, .. } = self[second];
         self[after].before = first;
         let first = &mut self[first];
@@ -227,7 +322,7 @@ impl Extents {
     }
 
     #[inline(always)]
-    fn bin(&self, bin: usize) -> impl Iterator<Item = Id> {
+    pub(super) fn bin(&self, bin: usize) -> impl Iterator<Item = Id> {
         let link = |id| (id != NONE).then_some(id);
         std::iter::successors(link(self.bins[bin]), move |&id| link(self[id].next))
     }

@@ -2,6 +2,9 @@
 //! `cargo test --features cuda --test cuda -- --ignored --test-threads 1`.
 
 mod gpu;
+mod moving;
+#[cfg(target_os = "linux")]
+mod stand_in;
 
 use std::ptr::null_mut;
 use std::sync::Arc;

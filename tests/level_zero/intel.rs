@@ -81,7 +81,7 @@ fn refused_residency_is_no_error() {
 #[ignore = "needs the pvc or dg2 rig"]
 fn what_capture_mode_cannot_do_is_unsupported() {
     let (context, device) = rig::open();
-    let provider = rig::provider(&context, MemoryType::Device);
+    let provider = rig::paged_provider(&context);
     assert_eq!(provider.capabilities().virtual_memory(), None);
     assert_eq!(LevelZeroStream::new(&context, device).unwrap_err().kind(), ErrorKind::Unsupported);
     let region = Region::new(&provider, MIB);

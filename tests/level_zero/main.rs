@@ -4,6 +4,7 @@
 //! module on the rigs that suit it.
 
 mod any_device;
+mod current;
 mod intel;
 mod rig;
 mod soft;

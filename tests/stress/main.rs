@@ -4,6 +4,8 @@
 #[path = "../suite/common.rs"]
 mod common;
 mod heap;
+#[cfg(target_os = "linux")]
+mod process;
 mod soak;
 
 use common::*;

@@ -60,6 +60,8 @@ struct World {
     oracle: Arc<Mutex<Oracle>>,
     /// Live blocks that any thread may take.
     exchange: Mutex<Vec<NonZero<usize>>>,
+    /// A stream that all threads use, and synchronize. Only the holder of the lock stalls it.
+    shared: (Queue, Mutex<()>),
 }
 
 fn manager(rig: &Rig, registry: &Registry, random: &mut Rng) -> Manager {
@@ -89,8 +91,10 @@ impl World {
                     );
                 }
                 // A release that fails is tried again, but not once its sub-pool has gone.
-                let may_fail =
-                    matches!(call.kind, CallKind::Allocate | CallKind::Map | CallKind::Reserve);
+                let may_fail = matches!(
+                    call.kind,
+                    CallKind::Allocate | CallKind::Create | CallKind::Map | CallKind::Reserve
+                );
                 match random.lock().unwrap().u8(..100) {
                     0 if may_fail => Err(Error::new(ErrorKind::Provider, "on purpose")),
                     1 if may_fail => Err(Error::new(ErrorKind::OutOfMemory, "on purpose")),
@@ -102,7 +106,14 @@ impl World {
             .iter()
             .map(|rig| RwLock::new(manager(rig, &registry, &mut Rng::with_seed(seed))))
             .collect();
-        Self { registry, rigs, managers, oracle, exchange: Mutex::default() }
+        Self {
+            registry,
+            rigs,
+            managers,
+            oracle,
+            exchange: Mutex::default(),
+            shared: (Queue::running(), Mutex::default()),
+        }
     }
 
     fn allocate(
@@ -165,7 +176,7 @@ impl World {
         let mut index = 0;
         for _ in 0..CALLS_PER_THREAD {
             let current = self.managers[index].read().unwrap().clone();
-            let on = random.bool().then_some(&queue);
+            let on = [None, None, Some(&queue), Some(&self.shared.0)][random.usize(..4)];
             match random.u16(..1000) {
                 0 => {
                     *self.managers[index].write().unwrap() =
@@ -180,7 +191,17 @@ impl World {
                     handle.retire().unwrap();
                     stream.resume();
                 }
-                7..25 => {
+                7..10 => {
+                    // The shared stream may be waiting for this thread's, so that runs meanwhile.
+                    queue.stream.resume();
+                    if let Ok(_only_one) = self.shared.1.try_lock() {
+                        self.shared.0.stream.resume();
+                        self.shared.0.handle.synchronize().unwrap();
+                        self.shared.0.stream.stall();
+                    }
+                    queue.stream.stall();
+                }
+                10..25 => {
                     queue.stream.resume();
                     queue.stream.stall();
                 }
@@ -253,6 +274,7 @@ fn nothing_is_lost_given_out_twice_or_leaked() {
 
     let leftovers = std::mem::take(&mut *world.exchange.lock().unwrap());
     leftovers.into_iter().for_each(|address| world.free(pointer(address), None, false));
+    world.shared.0.stream.resume();
     drop(world.managers);
     world.registry.maintain().unwrap();
     world.rigs.iter().for_each(Rig::assert_all_returned);

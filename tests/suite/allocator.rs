@@ -29,6 +29,8 @@ fn collections_live_in_the_pool_and_outlive_its_manager() {
 fn a_vector_grows_and_shrinks_in_place() {
     fn check<S: Strategy>(largest: usize) {
         let manager = manager::<S>();
+        // A first region is no larger than its first block.
+        drop(manager.allocate(&(), largest, 8));
         let mut bytes = Vec::with_capacity_in(64 * KIB, manager.allocator(&()).unwrap());
         let start = bytes.as_ptr();
         (0..largest).for_each(|index| bytes.push(index as u8));

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::time::Duration;
 
 use subpool::strategies::*;
-use subpool::testing::{Simulated, SimulatedStream};
+use subpool::testing::{Paging, Simulated, SimulatedStream};
 use subpool::{Builder, Error, ErrorKind, PoolManager, StreamHandle, SubPool};
 
 pub const KIB: usize = 1 << 10;
@@ -29,13 +29,20 @@ impl Rig {
         Self { config: AnyConfig::default(), device: Simulated::new().with_virtual_memory(2 * MIB) }
     }
 
-    /// Every strategy that pools, and `Arena` both ways. Each is printed, for when a test fails.
+    pub fn paged(paging: Paging) -> Self {
+        let rig = Self::virtual_arena();
+        Self { device: rig.device.with_paging(paging), ..rig }
+    }
+
+    /// Every strategy that pools, and `Arena` also with each kind of virtual memory. Each is printed, for when a test fails.
     pub fn pooling() -> impl Iterator<Item = Self> {
         let rigs = [
             Self::new(BucketConfig::default()),
             Self::new(BuddyConfig::default()),
             Self::new(ArenaConfig::default()),
             Self::virtual_arena(),
+            Self::paged(Paging::MapsOnce),
+            Self::paged(Paging::Plain),
         ];
         rigs.into_iter().inspect(|rig| println!("{:?}, virtual: {}", rig.config, rig.is_virtual()))
     }

@@ -68,6 +68,8 @@ fn run(rig: &Rig, nth: usize, fault: Fault) -> Option<CallKind> {
         check(result);
     }
     check_invariants(&manager);
+    let can_move = subpool::Provider::page_handles(&rig.device).is_some();
+    assert!(nth < calls.lock().unwrap().len() || can_move == (manager.stats().pages_moved > 0));
     assert_eq!(
         manager
             .snapshot()
@@ -106,9 +108,8 @@ fn run(rig: &Rig, nth: usize, fault: Fault) -> Option<CallKind> {
 #[test]
 fn any_one_failed_call_leaks_nothing_and_leaves_the_pool_usable() {
     let mut kinds = std::collections::HashSet::new();
-    for rig in Rig::all() {
-        let fresh =
-            || if rig.is_virtual() { Rig::virtual_arena() } else { Rig::new(rig.config.clone()) };
+    for index in 0..Rig::all().count() {
+        let fresh = || Rig::all().nth(index).unwrap();
         for fault in
             [Fault::Error(ErrorKind::Provider), Fault::Error(ErrorKind::OutOfMemory), Fault::Panic]
         {
@@ -120,5 +121,5 @@ fn any_one_failed_call_leaks_nothing_and_leaves_the_pool_usable() {
             kinds.extend(failed);
         }
     }
-    assert_eq!(kinds.len(), 10, "the script misses a kind of call: {kinds:?}");
+    assert_eq!(kinds.len(), 12, "the script misses a kind of call: {kinds:?}");
 }

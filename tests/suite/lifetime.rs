@@ -142,3 +142,23 @@ fn more_threads_than_slots_can_be_alive_at_once() {
     manager.trim(0).unwrap();
     assert_eq!((manager.stats().used, manager.stats().reserved), (0, 0));
 }
+
+#[test]
+fn close_is_final() {
+    for rig in Rig::all() {
+        let (manager, queue) = (rig.manager(), Queue::running());
+        let (clone, handle) = (manager.clone(), manager.sub_pool(&0).unwrap());
+        let live = [64, MIB].map(|size| handle.allocate(size, 8).unwrap());
+        assert_eq!(manager.close().leaks.len(), 2);
+        for size in [64, MIB, 64 * MIB] {
+            let kinds = [
+                kind(handle.allocate(size, 8)),
+                kind(clone.allocate(&1, size, 8)),
+                kind(queue.allocate(&clone, size)),
+            ];
+            assert_eq!(kinds, [Some(subpool::ErrorKind::Unsupported); 3]);
+        }
+        drop(live);
+        rig.assert_all_returned();
+    }
+}

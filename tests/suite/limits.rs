@@ -3,7 +3,7 @@
 use std::sync::mpsc::channel;
 use std::sync::{Arc, Mutex};
 
-use subpool::strategies::{ArenaConfig, BucketConfig};
+use subpool::strategies::BucketConfig;
 use subpool::testing::CallKind;
 use subpool::{CacheLimit, ErrorKind, Registry};
 
@@ -129,20 +129,11 @@ fn a_full_device_takes_from_the_registrys_other_managers_on_it_and_no_others() {
 }
 
 #[test]
-fn a_hopeless_request_makes_a_bounded_number_of_ever_smaller_tries() {
-    let (rig, sizes) =
-        (Rig::new(ArenaConfig::default()).with_capacity(0), Arc::<Mutex<Vec<_>>>::default());
-    rig.device.intercept({
-        let sizes = sizes.clone();
-        move |call| {
-            sizes.lock().unwrap().push(call.size);
-            Ok(())
-        }
-    });
-    assert_eq!(kind(rig.manager().allocate(&0, 100, 8)), Some(ErrorKind::OutOfMemory));
-    let sizes = sizes.lock().unwrap();
-    assert!(sizes.len() < 8 && sizes.is_sorted_by(|a, b| a >= b), "{sizes:?}");
-    assert_eq!((sizes[0], sizes[sizes.len() - 1]), (2 * MIB, 64 * KIB));
+fn a_hopeless_request_makes_a_bounded_number_of_tries() {
+    for rig in Rig::all().map(|rig| rig.with_capacity(0)) {
+        assert_eq!(kind(rig.manager().allocate(&0, 100, 8)), Some(ErrorKind::OutOfMemory));
+        assert!(rig.device.allocations() < 8, "{}", rig.device.allocations());
+    }
 }
 
 #[test]

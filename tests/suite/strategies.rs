@@ -89,7 +89,8 @@ fn a_threads_empty_slabs_serve_other_sizes_before_an_arena_grows() {
     let manager = Rig::virtual_arena().manager();
     (3..=15).for_each(|bits| drop(manager.allocate(&0, 1 << bits, 8).unwrap()));
     drop(manager.allocate(&0, 2 * MIB, 8).unwrap());
-    assert_eq!(manager.stats().peak_reserved, 2 * MIB);
+    // The first slab has a region of its own, as a page is too much for so little.
+    assert_eq!(manager.stats().peak_reserved, 2 * MIB + 64 * KIB);
 }
 
 #[test]

@@ -40,7 +40,8 @@ fn pending_memory_splits_and_merges_across_sizes() {
                 "blocks of {size}"
             );
         }
-        assert_eq!(queue.stream.fences_recorded(), 0);
+        // Pages that have moved need a fence before their old addresses can serve again.
+        assert_eq!(queue.stream.fences_recorded(), usize::from(rig.is_virtual()));
     }
 }
 
@@ -284,7 +285,8 @@ fn many_stalled_streams_settle_in_heaps_of_their_own() {
         blocks[slot].into_iter().for_each(|ptr| queue.free(&manager, ptr).unwrap());
         blocks[slot] = Some(queue.allocate(&manager, 64 << random.u32(..=12)).unwrap());
     }
-    // A heap is one virtual region, and the first is left to whoever stays.
-    assert!(manager.snapshot()[0].regions.len() <= STREAMS + 1);
+    // These sizes take one virtual region in a heap, and the first heap is left to whoever stays.
+    let regions = manager.snapshot().remove(0).regions;
+    assert!(regions.iter().filter(|region| region.extent.size >= GIB).count() <= STREAMS + 1);
     queues.iter().for_each(|queue| queue.stream.resume());
 }

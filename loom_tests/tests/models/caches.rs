@@ -3,7 +3,7 @@
 use subpool::ErrorKind;
 use subpool::placement::PAGE;
 
-use crate::rig::{HALF, QUARTER, Rig, Thread, check, pointer};
+use crate::rig::{EIGHTH, HALF, QUARTER, Rig, Thread, check, check_long, pointer};
 
 /// A thread with no cache frees under the owner's lock.
 #[test]
@@ -40,7 +40,7 @@ fn refill_against_batched_free() {
 /// Both want the slab that the inbox's blocks leave empty.
 #[test]
 fn refill_against_drain() {
-    check(|| {
+    check_long(|| {
         let (rig, other) = (Rig::new(), Thread::spawn());
         let blocks: [_; 2] = rig.allocate_many(HALF);
         other.run(|| {
@@ -95,5 +95,45 @@ fn adoption_against_remote_free() {
         let ((), adopted) = other.race(|| rig.free(freed), || rig.allocate(QUARTER));
         let [third, fourth] = rig.allocate_many(QUARTER);
         rig.finish([kept, adopted, third, fourth]);
+    });
+}
+
+/// A batch is sent to the slab's former owner, which must pass it on.
+#[test]
+fn adoption_against_a_batch_on_its_way() {
+    check(|| {
+        let rig = Rig::with(|settings| settings.max_size(2 * PAGE));
+        let (owner, other) = (Thread::spawn(), Thread::spawn());
+        let [sent, second, third] = owner.run(|| rig.allocate_many(QUARTER));
+        let small = other.run(|| rig.allocate(EIGHTH));
+        other.run(|| rig.free(sent));
+        let ((), adopted) =
+            other.race(|| rig.manager.maintain().unwrap(), || rig.allocate(QUARTER));
+        rig.manager.maintain().unwrap();
+        rig.finish([second, third, small, adopted]);
+    });
+}
+
+/// Each locks both caches.
+#[test]
+fn two_threads_adopt_from_each_other() {
+    check_long(|| {
+        let (rig, other) = (Rig::with(|settings| settings.max_size(2 * PAGE)), Thread::spawn());
+        let (half, quarter) = (other.run(|| rig.allocate(HALF)), rig.allocate(QUARTER));
+        let (theirs, ours) = other.race(|| rig.allocate(QUARTER), || rig.allocate(HALF));
+        rig.finish([half, quarter, theirs, ours]);
+    });
+}
+
+/// The slab is empty when it is adopted, and the adopter's class has a free block again meanwhile.
+#[test]
+fn adoption_of_an_empty_slab_against_remote_free() {
+    check_long(|| {
+        let rig = Rig::with(|settings| settings.max_size(2 * PAGE));
+        let (owner, other) = (Thread::spawn(), Thread::spawn());
+        let [freed, kept] = rig.allocate_many(HALF);
+        owner.run(|| rig.free(rig.allocate(HALF)));
+        let ((), block) = other.race(|| rig.free(freed), || rig.allocate(HALF));
+        rig.finish([kept, block]);
     });
 }

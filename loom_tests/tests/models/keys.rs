@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use subpool::{Error, ErrorKind};
+use subpool::testing::Simulated;
+use subpool::{Error, ErrorKind, PoolManager, SubPool};
 
-use crate::rig::{HALF, KEY, Rig, Thread, check};
+use crate::rig::{HALF, KEY, Rig, Thread, Tiny, check};
 
 /// A rig whose mapping refuses its first `refusals` calls, and the count of those calls.
 fn counting_rig(refusals: usize) -> (Rig, Arc<AtomicUsize>) {
@@ -55,5 +56,31 @@ fn removal_against_keyed_allocation() {
         assert!(existed.unwrap());
         assert_eq!(rig.manager.stats().used, HALF);
         rig.finish([block]);
+    });
+}
+
+/// The table has room, so the entry is published in place. Whoever finds it sees all of it.
+#[test]
+fn a_new_key_against_a_reader() {
+    check(|| {
+        let (rig, other) = (Rig::new(), Thread::spawn());
+        rig.manager.sub_pool(&KEY).unwrap();
+        let (_, stats) = other.race(|| rig.manager.sub_pool(&'b'), || rig.manager.key_stats(&'b'));
+        assert_eq!(stats.unwrap_or_default().reserved, 0);
+        rig.finish([]);
+    });
+}
+
+/// The key is what freed memory reads as here, so a hint that outlived its entry would match.
+#[test]
+fn removal_against_a_readers_hint() {
+    const POISON: u32 = 0xdddd_dddd;
+    check(|| {
+        let mapping = |_: &u32| Ok(SubPool::new(Simulated::new().with_base(1 << 40)));
+        let manager = PoolManager::<u32, Tiny, _>::builder(mapping).build().unwrap();
+        let (other, is_there) = (Thread::spawn(), || manager.key_stats(&POISON).is_some());
+        manager.sub_pool(&POISON).unwrap();
+        other.race(|| manager.remove(&POISON).unwrap(), is_there);
+        assert!(!is_there());
     });
 }

@@ -3,7 +3,7 @@
 use subpool::ErrorKind;
 use subpool::placement::PAGE;
 
-use crate::rig::{HALF, Rig, Thread, check};
+use crate::rig::{HALF, Rig, Thread, check, check_long};
 
 /// The allocation gets the idle slab, or a new region, perhaps at the address just released.
 #[test]
@@ -32,5 +32,32 @@ fn two_requests_at_the_limit() {
         };
         assert_eq!(error.kind(), ErrorKind::LimitExceeded);
         rig.finish([block]);
+    });
+}
+
+/// Both fit once the idle pages have gone, whoever of them takes those from their heap.
+#[test]
+fn two_requests_that_need_the_same_idle_memory() {
+    check_long(|| {
+        let (rig, other) = (Rig::with(|settings| settings.max_size(2 * PAGE)), Thread::spawn());
+        rig.free(rig.allocate(2 * PAGE));
+        for key in ['b', 'c'] {
+            rig.manager.sub_pool(&key).unwrap();
+        }
+        let (theirs, ours) =
+            other.race(|| rig.try_allocate('b', PAGE), || rig.try_allocate('c', PAGE));
+        rig.finish([theirs.unwrap(), ours.unwrap()]);
+    });
+}
+
+/// Each thread would keep its empty slab, and the limit has room for one.
+#[test]
+fn two_frees_at_the_cache_limit() {
+    check(|| {
+        let (rig, other) = (Rig::with(|settings| settings.cache_limit(PAGE)), Thread::spawn());
+        let (theirs, ours) = (other.run(|| rig.allocate(HALF)), rig.allocate(HALF));
+        other.race(|| rig.free(theirs), || rig.free(ours));
+        assert_eq!(rig.device.bytes_held(), PAGE);
+        rig.finish([]);
     });
 }

@@ -10,5 +10,6 @@ mod keys;
 mod lifetime;
 mod limits;
 mod lookup;
+mod pages;
 mod rig;
 mod streams;

@@ -128,6 +128,10 @@ pub(crate) fn enter(
     driver.calls.insert(name, number + 1);
     let plan = driver.settings.plans.remove(&(name.into(), number));
     if let Some(Plan::Fail(code)) = plan {
+        // As in Intel's driver, a mapping that fails has taken effect.
+        if name == "zeVirtualMemMap" && code != ZE_RESULT_ERROR_UNSUPPORTED_FEATURE {
+            let _ = body(&mut driver);
+        }
         return code;
     }
 

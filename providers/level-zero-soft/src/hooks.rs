@@ -25,7 +25,7 @@ extern "C" fn soft_reset() {
     with_driver(|driver| (driver.settings, driver.paused) = (Settings::default(), false));
 }
 
-/// After `skip` more calls of this name, one fails with `code` and does nothing.
+/// After `skip` more calls of this name, one fails with `code`. Only a mapping still takes effect.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn soft_fail(name: *const u8, length: usize, skip: u64, code: u32) {
     // SAFETY: that is how a call is named.

@@ -37,6 +37,9 @@ struct Physical {
     device: usize,
     size: usize,
     mapped: bool,
+    /// The reserved range that had work queued when this left it. Such work keeps all the pages of
+    /// its range resident.
+    kept_by: Option<Range<usize>>,
 }
 
 #[derive(Default)]
@@ -156,12 +159,17 @@ impl Memory {
         check_pages(size)?;
         self.check_room(device, size, capacity)?;
         self.held[device] += size;
-        self.physical.insert(handle, Physical { device, size, mapped: false });
+        self.physical.insert(handle, Physical { device, size, mapped: false, kept_by: None });
         Ok(())
     }
 
-    pub(crate) fn destroy_physical(&mut self, handle: Handle) -> Outcome {
-        let &mut Physical { device, size, .. } = self.unmapped(handle)?;
+    pub(crate) fn destroy_physical(
+        &mut self,
+        handle: Handle,
+        in_use: impl Fn(&Range<usize>) -> bool,
+    ) -> Outcome {
+        let &mut Physical { device, size, ref kept_by, .. } = self.unmapped(handle)?;
+        require(!kept_by.as_ref().is_some_and(in_use), "queued work keeps the memory resident")?;
         self.held[device] -= size;
         self.physical.remove(&handle);
         Ok(())
@@ -189,11 +197,20 @@ impl Memory {
         Ok(())
     }
 
-    pub(crate) fn unmap(&mut self, start: usize, size: usize) -> Outcome {
+    pub(crate) fn unmap(
+        &mut self,
+        start: usize,
+        size: usize,
+        in_use: impl Fn(&Range<usize>) -> bool,
+    ) -> Outcome {
+        require(!in_use(&(start..start.saturating_add(size))), "queued work uses the pages")?;
+        let around =
+            self.reserved.range(..=start).next_back().map(|(&base, size)| base..base + size);
         let handle =
             self.extents.get(&start).filter(|it| it.size == size).and_then(|it| it.physical);
         let physical = handle.and_then(|handle| self.physical.get_mut(&handle));
-        physical.ok_or(Failure::Misuse("this is not one mapping"))?.mapped = false;
+        let physical = physical.ok_or(Failure::Misuse("this is not one mapping"))?;
+        (physical.mapped, physical.kept_by) = (false, around.filter(in_use));
         self.extents.remove(&start);
         self.contents.discard(start..start + size);
         Ok(())

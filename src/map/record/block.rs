@@ -3,12 +3,23 @@
 use std::num::NonZero;
 use std::ptr::NonNull;
 
-use super::{END, LENT, LIVE, RECIPROCAL_BITS, SpanRef};
-use crate::map::label::Badge;
+use super::fields::{END, LENT, LIVE, RECIPROCAL_BITS, SpanRef};
+use crate::map::label::LabelSet;
 use crate::sync::atomic::AtomicU16;
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 impl SpanRef {
+    /// The block at `index`, which is zero or comes from one of this slab's lists.
+    #[inline]
+    pub(crate) fn block(self, index: u32) -> BlockRef {
+        BlockRef { span: self, index }
+    }
+
+    /// Every block of an open span.
+    pub(crate) fn blocks(self) -> impl DoubleEndedIterator<Item = BlockRef> {
+        (0..(self.len.load(Relaxed) / self.block_size()) as u32).map(move |index| self.block(index))
+    }
+
     /// Takes the live block that starts at `address` out of use, if `manager` (when given) owns
     /// it. Of racing calls, one wins. A lent block is left alone.
     #[inline(always)]
@@ -45,9 +56,9 @@ impl SpanRef {
         is_start.then(|| (self.block(index as u32), generation as u16))
     }
 
-    /// The live block that contains `address`, if what this returns [is current](Sighting::is_current).
+    /// The live block that contains `address`, if what this returns [is current](BlockView::is_current).
     #[inline(always)]
-    pub(in crate::map) fn glimpse(self, address: usize) -> Option<Sighting> {
+    pub(in crate::map) fn read_block(self, address: usize) -> Option<BlockView> {
         let generation = self.generation.load(Acquire);
         let len = self.len.load(Acquire);
         let span_base = self.base.load(Acquire);
@@ -59,23 +70,27 @@ impl SpanRef {
         let near = self.index_near(offset);
         let index = near - usize::from(near.wrapping_mul(size) > offset);
         let state = self.states().get(index)?.load(Acquire);
+        // A resize in place starts no generation, so the length may be of another size than this.
+        if offset.wrapping_sub(index.wrapping_mul(size)) >= size {
+            return None;
+        }
         // SAFETY: a length is stored after these, and they are never null again.
-        let (region_base, badge) = unsafe {
+        let (region_base, label_set) = unsafe {
             (
                 NonNull::new_unchecked(self.region_base.load(Acquire)),
-                NonNull::new_unchecked(self.badge.load(Acquire)),
+                NonNull::new_unchecked(self.label_set.load(Acquire)),
             )
         };
-        let sighting = Sighting {
+        let view = BlockView {
             block: self.block(index as u32),
             base: NonNull::new(span_base.wrapping_add(index.wrapping_mul(size)))?,
             size,
             region: (region_base, self.region_size.load(Acquire)),
-            badge,
+            label_set,
             generation,
             state,
         };
-        (state & LIVE != 0).then_some(sighting)
+        (state & LIVE != 0).then_some(view)
     }
 
     /// The index of the block at `offset`: exact at a block's start, at most one too high within.
@@ -86,17 +101,17 @@ impl SpanRef {
 }
 
 /// A block that was live at one instant, with its record's fields as they were then.
-pub(crate) struct Sighting {
+pub(crate) struct BlockView {
     pub(crate) block: BlockRef,
     pub(crate) base: NonNull<u8>,
     pub(crate) size: usize,
     pub(crate) region: (NonNull<u8>, usize),
-    pub(crate) badge: NonNull<Badge>,
+    pub(crate) label_set: NonNull<LabelSet>,
     generation: u32,
     state: u16,
 }
 
-impl Sighting {
+impl BlockView {
     /// Whether the span is still the one that was seen.
     #[inline]
     pub(crate) fn is_current(&self) -> bool {

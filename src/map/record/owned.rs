@@ -3,7 +3,7 @@
 use std::alloc::{Layout, alloc, dealloc, handle_alloc_error};
 use std::ptr::{NonNull, null_mut};
 
-use super::{END, LIVE, Link, Record, SlabFields, SpanRef};
+use super::fields::{END, LIVE, Link, Record, SlabFields, SpanRef};
 use crate::sync::atomic::{AtomicPtr, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
 
 /// The allocation behind a record.
@@ -41,7 +41,7 @@ impl OwnedRecord {
             inbox_next: Link::default(),
             pins: AtomicUsize::new(0),
             next_size: AtomicUsize::new(0),
-            badge: AtomicPtr::new(null_mut()),
+            label_set: AtomicPtr::new(null_mut()),
             region_base: AtomicPtr::new(null_mut()),
             region_size: AtomicUsize::new(0),
         };

@@ -5,8 +5,8 @@ use std::ptr::NonNull;
 
 use allocator_api2::alloc::Allocator;
 
-use super::Conformance;
-use crate::testing::lock;
+use super::suite::Conformance;
+use crate::providers::lock::lock;
 use crate::{ErrorKind, Strategy};
 
 impl<S: Strategy> Conformance<S> {
@@ -107,7 +107,7 @@ impl<S: Strategy> Conformance<S> {
         );
         for block in blocks {
             assert!(
-                lock(&watch).holds(super::watched::addresses(block.as_non_null(), block.size())),
+                lock(&watch).usage.holds(block.as_non_null().addr().get(), block.size()),
                 "a live block lost its memory"
             );
             assert_eq!(

@@ -4,10 +4,10 @@ use std::sync::Mutex;
 
 use fastrand::Rng;
 
-use super::Conformance;
 use super::subject::{Live, Subject};
-use super::watched::addresses;
-use crate::testing::{SimulatedStream, lock};
+use super::suite::Conformance;
+use crate::providers::lock::lock;
+use crate::testing::stream::SimulatedStream;
 use crate::{Error, ErrorKind, Fence, Strategy, StreamHandle};
 
 /// A stream, as the test steers it and as the manager knows it.
@@ -197,8 +197,11 @@ impl<S: Strategy> Conformance<S> {
                 20..30 => subject.allocate(key, size, align).map(|block| live.push(block)),
                 _ => subject.manager.allocate_async(&key, size, align, handle).map(|ptr| {
                     let block = subject.admit(ptr, key, size, align);
-                    let is_safe =
-                        lock(&subject.watch).is_safe(&addresses(ptr, block.size), Some(stream));
+                    let is_safe = lock(&subject.watch).usage.is_safe(
+                        ptr.addr().get(),
+                        block.size,
+                        Some(stream),
+                    );
                     assert!(is_safe, "a stream got memory that another is still using");
                     live.push(block);
                 }),
@@ -226,7 +229,7 @@ impl<S: Strategy> Conformance<S> {
         let ptr = subject.dismiss(block);
         let work_on = |lane: &Lane| {
             let work = lane.0.submit();
-            lock(&subject.watch).add_work(addresses(ptr, block.size), work.clone());
+            lock(&subject.watch).usage.add_work(ptr.addr().get(), block.size, &work);
             Box::new(work) as Box<dyn Fence>
         };
         // SAFETY: the block is ours, and each free is ordered after the work that was just queued.

@@ -1,14 +1,20 @@
 //! A manager under test, beside a shadow model of its live blocks.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
-use super::watched::{Watch, Watched, addresses};
-use crate::testing::{check_invariants, lock};
+use super::watched::{Watch, Watched};
+use crate::providers::lock::lock;
+use crate::testing::invariants::check_invariants;
 use crate::{Capabilities, Error, PoolManager, Strategy};
 
 pub(super) type Manager<S> = PoolManager<u8, S, Watched>;
+
+fn addresses(start: NonNull<u8>, size: usize) -> RangeInclusive<usize> {
+    start.addr().get()..=start.addr().get() + (size - 1)
+}
 
 /// A live block, as the model knows it.
 #[derive(Clone, Copy)]
@@ -33,7 +39,7 @@ impl<S: Strategy> Subject<S> {
     pub(super) fn allocate(&self, key: u8, size: usize, align: usize) -> Result<Live, Error> {
         let block = self.admit(self.manager.allocate_raw(&key, size, align)?, key, size, align);
         assert!(
-            lock(&self.watch).is_safe(&addresses(block.ptr, block.size), None),
+            lock(&self.watch).usage.is_safe(block.ptr.addr().get(), block.size, None),
             "a stream is still using a new block"
         );
         Ok(block)
@@ -61,7 +67,10 @@ impl<S: Strategy> Subject<S> {
             region.contains(bytes.start()) && region.contains(bytes.end()),
             "{what} is not inside its region"
         );
-        assert!(lock(&self.watch).holds(bytes.clone()), "{what} has no memory behind it");
+        assert!(
+            lock(&self.watch).usage.holds(address, found.size()),
+            "{what} has no memory behind it"
+        );
 
         let mut live = lock(&self.live);
         let before = live.range(..=bytes.end()).next_back();
@@ -80,7 +89,7 @@ impl<S: Strategy> Subject<S> {
     /// Checks that nothing has harmed a block, and takes it out of the model.
     pub(super) fn dismiss(&self, block: Live) -> NonNull<u8> {
         assert!(
-            lock(&self.watch).holds(addresses(block.ptr, block.size)),
+            lock(&self.watch).usage.holds(block.ptr.addr().get(), block.size),
             "a live block has lost its memory"
         );
         assert!(

@@ -1,109 +1,70 @@
 //! A provider that checks both sides of the contract, and the order of streams.
 
-use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
-use crate::testing::{SimulatedFence, SimulatedStream, lock};
-use crate::{Capabilities, Error, Provider, RegionRequest};
+use crate::providers::lock::lock;
+use crate::testing::usage::Usage;
+use crate::{Capabilities, Error, PageHandle, PageHandles, Provider, RegionRequest};
 
 /// What the providers of one manager hold, and the device work that is still using it.
 #[derive(Default)]
 pub(super) struct Watch {
-    /// The size of each region and mapping, by address.
-    held: BTreeMap<usize, usize>,
+    pub(super) usage: Usage,
     pub(super) bytes: usize,
     pub(super) peak: usize,
     pub(super) ranges: usize,
-    work: Vec<(RangeInclusive<usize>, SimulatedFence)>,
     /// A manager would turn a panic in a provider into an error, so they are kept for later.
     pub(super) violations: Vec<String>,
 }
 
-pub(super) fn addresses(start: NonNull<u8>, size: usize) -> RangeInclusive<usize> {
-    start.addr().get()..=start.addr().get() + (size - 1)
-}
-
 impl Watch {
-    /// Whether every one of the bytes has memory behind it.
-    pub(super) fn holds(&self, bytes: RangeInclusive<usize>) -> bool {
-        let mut cursor = *bytes.start();
-        while let Some((&start, &size)) = self.held.range(..=cursor).next_back()
-            && cursor - start < size
-        {
-            if start + (size - 1) >= *bytes.end() {
-                return true;
-            }
-            cursor = start + size;
-        }
-        false
-    }
-
-    pub(super) fn add_work(&mut self, bytes: RangeInclusive<usize>, work: SimulatedFence) {
-        self.work.retain(|(_, work)| !work.is_done());
-        self.work.push((bytes, work));
-    }
-
-    /// Whether `stream`, or anyone if that is `None`, could use the bytes without a race.
-    pub(super) fn is_safe(
-        &self,
-        bytes: &RangeInclusive<usize>,
-        stream: Option<&SimulatedStream>,
-    ) -> bool {
-        let overlaps = |other: &RangeInclusive<usize>| {
-            other.start() <= bytes.end() && bytes.start() <= other.end()
-        };
-        let mut work = self.work.iter().filter(|(other, _)| overlaps(other));
-        work.all(|(_, work)| stream.map_or_else(|| work.is_done(), |stream| stream.is_after(work)))
-    }
-
-    fn require(&mut self, condition: bool, fault: &str, bytes: &RangeInclusive<usize>) {
-        self.violations.extend((!condition).then(|| format!("{fault}: {bytes:#x?}")));
-    }
-
-    fn gain(&mut self, start: NonNull<u8>, size: usize) {
-        let bytes = addresses(start, size);
-        let before = self.held.range(..=bytes.end()).next_back();
-        let is_new = before.is_none_or(|(start, size)| start + (size - 1) < *bytes.start());
-        self.require(is_new, "the provider gave memory that is already out", &bytes);
-        self.held.insert(*bytes.start(), size);
-        self.bytes += size;
+    fn gain(&mut self, bytes: usize) {
+        self.bytes += bytes;
         self.peak = self.peak.max(self.bytes);
     }
 
-    fn lose(&mut self, start: NonNull<u8>, size: usize) {
-        let bytes = addresses(start, size);
-        let is_as_given = self.held.remove(bytes.start()) == Some(size);
-        self.require(is_as_given, "memory came back that is not out, or not as it went", &bytes);
-        self.require(
-            self.is_safe(&bytes, None),
-            "memory was released while a stream was using it",
-            &bytes,
-        );
-        self.bytes = self.bytes.saturating_sub(size);
+    fn add(&mut self, address: usize, size: usize, page: Option<PageHandle>) {
+        if self.usage.touches(address, size) {
+            self.violations.push(format!("the provider gave memory that is out: {address:#x}"));
+        }
+        self.usage.add(address, size, page);
+        self.gain(if page.is_none() { size } else { 0 });
+    }
+
+    fn remove(&mut self, address: usize, size: usize, page: Option<PageHandle>) {
+        let fault = self.usage.remove(address, size, page).err();
+        self.violations.extend(fault.map(|fault| format!("{fault}: {address:#x}")));
+        self.bytes = self.bytes.saturating_sub(if page.is_none() { size } else { 0 });
     }
 }
 
 pub(super) struct Watched {
     pub(super) inner: Arc<dyn Provider>,
     pub(super) watch: Arc<Mutex<Watch>>,
+    pub(super) page_size: usize,
 }
 
 impl Watched {
     /// The record goes first, as the address may be given out again at once.
     fn release(
         &self,
-        start: NonNull<u8>,
-        size: usize,
+        forget: impl FnOnce(&mut Watch),
         call: impl FnOnce() -> Result<(), Error>,
     ) -> Result<(), Error> {
-        lock(&self.watch).lose(start, size);
-        call().inspect_err(|error| {
-            lock(&self.watch)
-                .violations
-                .push(format!("the provider cannot release memory: {error}"))
-        })
+        forget(&mut lock(&self.watch));
+        let complain = |error: &Error| format!("the provider cannot release memory: {error}");
+        call().inspect_err(|error| lock(&self.watch).violations.push(complain(error)))
+    }
+
+    /// The address and size of each part of a mapping that can be unmapped by itself.
+    fn parts(&self, start: NonNull<u8>, size: usize) -> impl Iterator<Item = (usize, usize)> {
+        let step = if self.unmaps_any_pages() { self.page_size } else { size };
+        (0..size).step_by(step).map(move |offset| (start.addr().get() + offset, step))
+    }
+
+    fn handles(&self) -> &dyn PageHandles {
+        self.inner.page_handles().expect("the provider keeps its page handles")
     }
 }
 
@@ -114,12 +75,15 @@ unsafe impl Provider for Watched {
     }
 
     fn allocate(&self, request: RegionRequest) -> Result<NonNull<u8>, Error> {
-        self.inner.allocate(request).inspect(|&base| lock(&self.watch).gain(base, request.size()))
+        let add =
+            |base: &NonNull<u8>| lock(&self.watch).add(base.addr().get(), request.size(), None);
+        self.inner.allocate(request).inspect(add)
     }
 
     unsafe fn free(&self, base: NonNull<u8>, request: RegionRequest) -> Result<(), Error> {
+        let forget = |watch: &mut Watch| watch.remove(base.addr().get(), request.size(), None);
         // SAFETY: the caller's promise is the inner provider's requirement.
-        self.release(base, request.size(), || unsafe { self.inner.free(base, request) })
+        self.release(forget, || unsafe { self.inner.free(base, request) })
     }
 
     unsafe fn zero(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
@@ -138,16 +102,70 @@ unsafe impl Provider for Watched {
 
     unsafe fn map(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
         // SAFETY: as for `free`.
-        unsafe { self.inner.map(start, size) }.inspect(|()| lock(&self.watch).gain(start, size))
+        unsafe { self.inner.map(start, size) }?;
+        self.parts(start, size)
+            .for_each(|(address, size)| lock(&self.watch).add(address, size, None));
+        Ok(())
     }
 
     unsafe fn unmap(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
+        let parts = self.parts(start, size);
+        let forget =
+            |watch: &mut Watch| parts.for_each(|(address, size)| watch.remove(address, size, None));
         // SAFETY: as for `free`.
-        self.release(start, size, || unsafe { self.inner.unmap(start, size) })
+        self.release(forget, || unsafe { self.inner.unmap(start, size) })
+    }
+
+    fn unmaps_any_pages(&self) -> bool {
+        self.inner.unmaps_any_pages()
+    }
+
+    fn page_handles(&self) -> Option<&dyn PageHandles> {
+        self.inner.page_handles().map(|_| self as _)
     }
 
     // The suite's streams are simulated, so any provider will do.
     fn supports_streams(&self) -> bool {
         true
+    }
+}
+
+// SAFETY: as for the provider.
+unsafe impl PageHandles for Watched {
+    fn maps_twice(&self) -> bool {
+        self.handles().maps_twice()
+    }
+
+    fn check_room(&self, bytes: usize) -> Result<(), Error> {
+        self.handles().check_room(bytes)
+    }
+
+    fn create_page(&self) -> Result<PageHandle, Error> {
+        self.handles().create_page().inspect(|_| lock(&self.watch).gain(self.page_size))
+    }
+
+    unsafe fn destroy_page(&self, page: PageHandle) -> Result<(), Error> {
+        // SAFETY: the caller's promise is the inner provider's requirement.
+        self.release(
+            |watch| watch.bytes -= self.page_size,
+            || unsafe { self.handles().destroy_page(page) },
+        )
+    }
+
+    unsafe fn map_pages(&self, start: NonNull<u8>, pages: &[PageHandle]) -> Result<(), Error> {
+        // SAFETY: as for `destroy_page`.
+        unsafe { self.handles().map_pages(start, pages) }?;
+        for (index, &page) in pages.iter().enumerate() {
+            let address = start.addr().get() + index * self.page_size;
+            lock(&self.watch).add(address, self.page_size, Some(page));
+        }
+        Ok(())
+    }
+
+    unsafe fn unmap_page(&self, start: NonNull<u8>, page: PageHandle) -> Result<(), Error> {
+        let forget =
+            |watch: &mut Watch| watch.remove(start.addr().get(), self.page_size, Some(page));
+        // SAFETY: as for `destroy_page`.
+        self.release(forget, || unsafe { self.handles().unmap_page(start, page) })
     }
 }

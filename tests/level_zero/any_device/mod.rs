@@ -220,7 +220,7 @@ fn a_stream_waits_for_another_on_the_device() {
 #[ignore = "needs a Level Zero GPU, or any rig"]
 fn virtual_memory_works_where_it_is_offered() {
     let (context, device) = rig::open();
-    let provider = rig::provider(&context, MemoryType::Device);
+    let provider = rig::paged_provider(&context);
     let Some(pages) = provider.capabilities().virtual_memory() else {
         let error = provider.reserve(rig::request(2 * MIB)).unwrap_err();
         return assert_eq!(error.kind(), ErrorKind::Unsupported);

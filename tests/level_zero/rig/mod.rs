@@ -47,6 +47,11 @@ pub fn provider(context: &Context, memory_type: MemoryType) -> LevelZero {
     context.provider(memory_type, Some(context.devices()[0].id())).unwrap()
 }
 
+/// A provider of device memory that offers virtual memory where it works.
+pub fn paged_provider(context: &Context) -> LevelZero {
+    provider(context, MemoryType::Device).with_virtual_memory(true)
+}
+
 pub fn request(size: usize) -> RegionRequest {
     RegionRequest::new(size, 4 * KIB)
 }

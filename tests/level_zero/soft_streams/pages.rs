@@ -4,8 +4,12 @@ use std::ptr::NonNull;
 
 use level_zero_sys::*;
 use subpool::providers::LevelZero;
-use subpool::providers::level_zero::{Context, FreePolicy};
-use subpool::{ErrorKind, MemoryType, Provider, RegionRequest, VirtualMemory};
+use subpool::providers::level_zero::{Context, FreePolicy, LevelZeroStream};
+use subpool::strategies::Arena;
+use subpool::testing::Conformance;
+use subpool::{
+    ErrorKind, MemoryType, PoolManager, Provider, RegionRequest, SubPool, VirtualMemory,
+};
 
 use crate::rig::{self, GIB, MIB, Soft};
 
@@ -15,7 +19,7 @@ const RANGE: RegionRequest = RegionRequest::new(GIB, PAGE);
 /// Runs `test` on a reserved range, which it must leave with no page mapped.
 fn with_range(test: impl FnOnce(&Context, &LevelZero, NonNull<u8>)) {
     let (context, _) = rig::open();
-    let provider = rig::provider(&context, MemoryType::Device);
+    let provider = rig::paged_provider(&context);
     let base = provider.reserve(RANGE).unwrap();
     test(&context, &provider, base);
     // SAFETY: no page is mapped.
@@ -27,12 +31,12 @@ fn with_range(test: impl FnOnce(&Context, &LevelZero, NonNull<u8>)) {
 fn it_is_offered_for_plain_device_memory_only() {
     let _soft = Soft::take();
     let (context, _) = rig::open();
-    let device = rig::provider(&context, MemoryType::Device);
+    let device = rig::paged_provider(&context);
     assert_eq!(device.capabilities().virtual_memory(), Some(VirtualMemory::new(PAGE, 32 * GIB)));
     for provider in [
-        rig::provider(&context, MemoryType::Host),
-        rig::provider(&context, MemoryType::Shared),
-        device.clone().with_virtual_memory(false),
+        rig::provider(&context, MemoryType::Host).with_virtual_memory(true),
+        rig::provider(&context, MemoryType::Shared).with_virtual_memory(true),
+        rig::provider(&context, MemoryType::Device),
         device.clone().with_ordinal(1),
         device.with_free_policy(FreePolicy::Blocking),
     ] {
@@ -45,9 +49,8 @@ fn it_is_offered_for_plain_device_memory_only() {
 #[ignore = "needs the soft-streams rig"]
 fn it_is_not_offered_if_any_step_is_unsupported() {
     let soft = Soft::take();
-    let is_offered = || {
-        rig::provider(&rig::open().0, MemoryType::Device).capabilities().virtual_memory().is_some()
-    };
+    let is_offered =
+        || rig::paged_provider(&rig::open().0).capabilities().virtual_memory().is_some();
     for call in [
         "zeVirtualMemQueryPageSize",
         "zeVirtualMemReserve",
@@ -65,7 +68,7 @@ fn it_is_not_offered_if_any_step_is_unsupported() {
 #[ignore = "needs the soft-streams rig"]
 fn ranges_are_aligned_though_the_drivers_are_not() {
     let _soft = Soft::take();
-    let provider = rig::provider(&rig::open().0, MemoryType::Device);
+    let provider = rig::paged_provider(&rig::open().0);
     for pages in 1..4 {
         // A region of a new size moves the driver's next address by part of a page.
         let _nudge = rig::Region::new(&provider, (200 + pages) * 64 * rig::KIB);
@@ -142,4 +145,64 @@ fn the_driver_counts_a_bad_unmap() {
             provider.unmap(base, 2 * PAGE).unwrap();
         }
     });
+}
+
+#[test]
+#[ignore = "needs the soft-streams rig"]
+fn pages_that_move_conform() {
+    let _soft = Soft::take();
+    Conformance::<Arena>::new(rig::paged_provider(&rig::open().0)).steps(600).run();
+}
+
+#[test]
+#[ignore = "needs the soft-streams rig"]
+fn a_failed_mapping_of_several_pages_changes_nothing() {
+    let soft = Soft::take();
+    with_range(|context, provider, base| {
+        let handles = provider.page_handles().unwrap();
+        let pages = [(); 3].map(|()| handles.create_page().unwrap());
+        for call in ["zeVirtualMemMap", "zeContextMakeMemoryResident"] {
+            soft.fail(call, 2, ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY);
+            // SAFETY: the pages are the range's, and the handles are mapped nowhere.
+            let mapped = unsafe { handles.map_pages(base, &pages) };
+            assert_eq!(mapped.unwrap_err().kind(), ErrorKind::OutOfMemory);
+            assert!(
+                (0..3)
+                    .all(|page| rig::ask_driver(context, rig::offset(base, page * PAGE)).is_none())
+            );
+        }
+        // SAFETY: as above.
+        pages.into_iter().for_each(|page| unsafe { handles.destroy_page(page) }.unwrap());
+    });
+}
+
+/// This is why virtual memory is off by default.
+#[test]
+#[ignore = "needs the soft-streams rig"]
+fn a_trim_beside_running_work_is_misuse_only_with_virtual_memory() {
+    let mut soft = Soft::take();
+    let (context, device) = rig::open();
+    for is_virtual in [false, true] {
+        let provider = if is_virtual {
+            rig::paged_provider(&context)
+        } else {
+            rig::provider(&context, MemoryType::Device)
+        };
+        let manager =
+            PoolManager::<(), Arena, _>::builder(move |()| Ok(SubPool::new(provider.clone())))
+                .build()
+                .unwrap();
+        let [busy, idle] = [(); 2].map(|()| manager.allocate(&(), PAGE, 8).unwrap());
+        let stream = LevelZeroStream::new(&context, device).unwrap();
+        // SAFETY: the block outlasts the work.
+        unsafe { rig::fill(&stream, busy.as_non_null(), PAGE, 1) };
+        drop(idle);
+        match is_virtual {
+            true => soft.expect_misuse(|| assert!(manager.trim(0).is_err())),
+            false => manager.trim(0).unwrap(),
+        }
+        rig::synchronize(&stream);
+        manager.trim(0).unwrap();
+        assert_eq!(soft.bytes_held(0), PAGE);
+    }
 }

@@ -80,11 +80,10 @@ pub fn report() -> Result<()> {
             [4, 40]
         };
         let [few, many] = counts.map(|count| {
-            instructions_per_pair(&[
-                "one-growth".into(),
-                spelling(axis).into(),
-                count.to_string().into(),
-            ])
+            instructions_per_pair(
+                &["one-growth".into(), spelling(axis).into(), count.to_string().into()],
+                100_000,
+            )
         });
         let (few, many) = (few?, many?);
         row(

@@ -10,6 +10,7 @@ mod log;
 mod lru;
 mod measure;
 mod peers;
+mod state;
 mod workloads;
 
 use std::path::PathBuf;
@@ -53,6 +54,8 @@ enum Command {
     },
     /// Instructions as blocks, keys and streams multiply, and metadata for each block
     Growth,
+    /// Instructions of slow paths at one and ten times the state. Fails if they double
+    State,
     /// `mixed` on 1 to 16 threads
     Scaling,
     /// The LRU example, on a pool and on the system allocator
@@ -69,6 +72,8 @@ enum Command {
     One { workload: Workload, contender: Name, threads: usize, pairs: usize },
     #[command(hide = true)]
     OneGrowth { axis: growth::Axis, count: usize, pairs: usize },
+    #[command(hide = true)]
+    OneState { path: state::SlowPath, count: usize, calls: usize },
 }
 
 fn main() -> Result<()> {
@@ -80,6 +85,8 @@ fn main() -> Result<()> {
         }
         Command::Instructions { contenders } => peers::instructions(&libraries, &contenders),
         Command::Growth => growth::report(),
+        Command::State => state::report(),
+        Command::OneState { path, count, calls } => state::run(path, count, calls),
         Command::Scaling => peers::scaling(&libraries, runs),
         Command::Lru => lru::compare(runs),
         Command::LevelZero => drivers::level_zero(runs),

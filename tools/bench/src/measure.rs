@@ -55,8 +55,7 @@ pub fn interleave<C, T>(
 
 /// The instructions for each pair of a run of this program, whose last argument is a number of
 /// pairs: the difference between two runs, so that setting up does not count.
-pub fn instructions_per_pair(arguments: &[OsString]) -> Result<f64> {
-    const PAIRS: u32 = 100_000;
+pub fn instructions_per_pair(arguments: &[OsString], pairs: u32) -> Result<f64> {
     let count = |pairs: u32| -> Result<f64> {
         let mut valgrind = Command::new("valgrind");
         valgrind
@@ -75,7 +74,7 @@ pub fn instructions_per_pair(arguments: &[OsString]) -> Result<f64> {
             .context("callgrind gave no total")?;
         Ok(total.1.trim().parse()?)
     };
-    Ok((count(2 * PAIRS)? - count(PAIRS)?) / f64::from(PAIRS))
+    Ok((count(2 * pairs)? - count(pairs)?) / f64::from(pairs))
 }
 
 /// Prints a row of a Markdown table.

@@ -105,7 +105,7 @@ pub fn instructions(libraries: &Libraries, names: &[Name]) -> Result<()> {
     let mut within_budget = true;
     for name in or_all(names, |_| false) {
         let count = |workload: &Workload| {
-            instructions_per_pair(&arguments(libraries, name, workload.job()))
+            instructions_per_pair(&arguments(libraries, name, workload.job()), 100_000)
         };
         let counts = workloads.iter().map(count).collect::<Result<Vec<_>>>()?;
         row(spelling(&name), counts.iter().map(|count| format!("{count:.0}")));

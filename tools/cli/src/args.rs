@@ -35,9 +35,12 @@ pub struct ReplayArgs {
     /// The most bytes to reserve; K, M, G and T are powers of 1024
     #[arg(long, value_name = "BYTES", value_parser = bytes)]
     pub max_size: Option<usize>,
-    /// Give the simulated provider virtual memory, with 2 MiB pages; the others use what they have
+    /// Use virtual memory whose pages can move, as CUDA always does; simulated pages are 2 MiB
     #[arg(long = "virtual")]
     pub virtual_memory: bool,
+    /// What the simulated provider's pages can do, which decides how idle ones move
+    #[arg(long, value_enum, default_value_t = PagingChoice::MapTwice, requires = "virtual_memory")]
+    pub pages: PagingChoice,
     /// Allocate and free in stream order, on the log's streams
     #[arg(long)]
     pub streams: bool,
@@ -92,6 +95,16 @@ impl StrategyChoice {
             all.into_iter().filter(move |(choice, ..)| self == *choice || self == Self::All);
         chosen.map(|(_, name, config)| Strategy { name, config })
     }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum PagingChoice {
+    /// Have two addresses, as in CUDA: they move while a stream is using them
+    MapTwice,
+    /// Have one address at a time, as in Level Zero: they move once their frees are complete
+    MapOnce,
+    /// Stay where they were mapped
+    Fixed,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]

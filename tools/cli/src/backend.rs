@@ -8,10 +8,10 @@ use anyhow::{Result, ensure};
 use subpool::providers::Host;
 use subpool::providers::cuda::{self, CudaStream};
 use subpool::providers::level_zero::{self, LevelZeroStream};
-use subpool::testing::{Simulated, SimulatedStream};
+use subpool::testing::{Paging, Simulated, SimulatedStream};
 use subpool::{DeviceId, Error, Fence, MemoryType, Provider, Stream, StreamHandle};
 
-use crate::args::{ProviderChoice, ReplayArgs};
+use crate::args::{PagingChoice, ProviderChoice, ReplayArgs};
 
 pub struct Backend {
     pub provider: Arc<dyn Provider>,
@@ -34,15 +34,28 @@ impl Backend {
         );
         let (provider, driver): (Arc<dyn Provider>, _) = match args.provider {
             ProviderChoice::Simulated if args.virtual_memory => {
-                (Arc::new(Simulated::new().with_virtual_memory(2 << 20)), none)
+                let paging = match args.pages {
+                    PagingChoice::MapTwice => Paging::MapsTwice,
+                    PagingChoice::MapOnce => Paging::MapsOnce,
+                    PagingChoice::Fixed => Paging::Plain,
+                };
+                (Arc::new(Simulated::new().with_virtual_memory(2 << 20).with_paging(paging)), none)
             }
             ProviderChoice::Simulated => (Arc::new(Simulated::new()), none),
+            #[cfg(target_os = "linux")]
+            ProviderChoice::Host if args.virtual_memory => {
+                (Arc::new(Host::new().with_shared_pages(true)), none)
+            }
             ProviderChoice::Host => (Arc::new(Host::new()), none),
             ProviderChoice::LevelZero => {
                 let context = level_zero::Context::open()?;
                 let device = context.devices()[0].id();
                 (
-                    Arc::new(context.provider(MemoryType::Device, Some(device))?),
+                    Arc::new(
+                        context
+                            .provider(MemoryType::Device, Some(device))?
+                            .with_virtual_memory(args.virtual_memory),
+                    ),
                     Driver::LevelZero(context, device),
                 )
             }

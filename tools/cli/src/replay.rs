@@ -28,6 +28,8 @@ pub struct Run {
     pub peak_live: usize,
     pub peak_reserved: usize,
     pub provider_allocations: u64,
+    pub provider_calls: u64,
+    pub pages_moved: u64,
     pub ns_per_call: f64,
     pub fences_recorded: usize,
     #[serde(flatten)]
@@ -119,6 +121,8 @@ pub fn run(
         peak_live: shadow.peak,
         peak_reserved: stats.peak_reserved,
         provider_allocations: stats.provider_allocations,
+        provider_calls: stats.provider_calls,
+        pages_moved: stats.pages_moved,
         ns_per_call: (elapsed.as_nanos() as f64 / done.max(1) as f64 * 10.0).round() / 10.0,
         fences_recorded,
         skipped: log.skipped,

@@ -5,11 +5,13 @@ use indicatif::{HumanBytes, HumanCount};
 use crate::log::Log;
 use crate::replay::Run;
 
-pub const COLUMNS: [&str; 7] = [
+pub const COLUMNS: [&str; 9] = [
     "strategy",
     "peak reserved",
     "over live",
     "provider allocations",
+    "driver calls",
+    "pages moved",
     "fences",
     "ns per call",
     "result",
@@ -53,6 +55,8 @@ pub fn row(run: &Run) -> [String; COLUMNS.len()] {
         bytes(run.peak_reserved),
         format!("{:.3}", run.ratio()),
         count(run.provider_allocations as usize),
+        count(run.provider_calls as usize),
+        count(run.pages_moved as usize),
         count(run.fences_recorded),
         format!("{:.0}", run.ns_per_call),
         if run.error.is_none() {

@@ -6,7 +6,7 @@ use loom::alloc::Track;
 use loom::cell::UnsafeCell;
 use loom::sync::Mutex;
 use subpool::placement::PAGE;
-use subpool::testing::{CallKind, Simulated, SimulatedFence};
+use subpool::testing::{CallKind, Simulated, SimulatedFence, SimulatedStream};
 
 use super::Address;
 use super::strategy::EIGHTH;
@@ -25,8 +25,8 @@ pub struct Memory {
 struct Unit {
     /// The size of the live block that it is part of.
     block_size: Option<usize>,
-    /// The last work that was queued on it.
-    work: Option<SimulatedFence>,
+    /// The work that has been queued on it.
+    work: Vec<SimulatedFence>,
 }
 
 // SAFETY: loom runs one thread at a time, and checks each use of a cell.
@@ -61,11 +61,23 @@ impl Memory {
         });
     }
 
+    /// Notes that the pool has handed out `block` for work on `stream`.
+    pub fn acquire_on(&self, block: Address, size: usize, stream: &SimulatedStream) {
+        self.each(block.get(), size, |unit| {
+            assert!(unit.block_size.replace(size).is_none(), "a live block was handed out");
+            let is_ordered = unit.work.iter().all(|work| stream.is_after(work));
+            assert!(is_ordered, "a stream got memory that another is still using");
+        });
+    }
+
     /// Notes that `block` is about to be freed, perhaps with `work` still queued on it.
     pub fn give_up(&self, block: Address, work: Option<SimulatedFence>) {
         let mut size = 0;
         self.each(block.get(), UNIT, |unit| size = unit.block_size.expect("the block is live"));
-        self.each(block.get(), size, |unit| *unit = Unit { block_size: None, work: work.clone() });
+        self.each(block.get(), size, |unit| {
+            unit.block_size = None;
+            unit.work.extend(work.clone());
+        });
     }
 
     fn each(&self, address: usize, size: usize, mut visit: impl FnMut(&mut Unit)) {
@@ -79,7 +91,7 @@ impl Memory {
 impl Unit {
     fn assert_idle(&self, event: &str) {
         assert!(self.block_size.is_none(), "a live block's memory was {event}");
-        let is_done = self.work.as_ref().is_none_or(SimulatedFence::is_done);
+        let is_done = self.work.iter().all(SimulatedFence::is_done);
         assert!(is_done, "memory was {event} with work still queued on it");
     }
 }

@@ -6,6 +6,7 @@
 //! - by the time the last thread has ended, every sub-pool has gone.
 
 mod memory;
+mod paged;
 mod poison;
 mod queue;
 mod strategy;
@@ -20,9 +21,10 @@ use subpool::testing::{Simulated, check_invariants};
 use subpool::{Builder, Error, PoolManager, SubPool};
 
 pub use memory::Memory;
+pub use paged::{BIG, PagedRig};
 pub use queue::Queue;
-pub use strategy::{HALF, QUARTER, Tiny};
-pub use threads::{Thread, check};
+pub use strategy::{EIGHTH, HALF, QUARTER, Tiny};
+pub use threads::{Thread, check, check_long};
 
 /// The key that [`Rig::allocate`] uses.
 pub const KEY: char = 'a';
@@ -65,6 +67,12 @@ impl Rig {
         self.try_allocate(KEY, size).unwrap()
     }
 
+    pub fn allocate_on(&self, size: usize, queue: &Queue) -> Address {
+        let block = self.manager.allocate_async(&KEY, size, 8, queue.handle()).unwrap().addr();
+        self.memory.acquire_on(block, size, queue.stream());
+        block
+    }
+
     pub fn allocate_many<const N: usize>(&self, size: usize) -> [Address; N] {
         std::array::from_fn(|_| self.allocate(size))
     }
@@ -88,7 +96,7 @@ impl Rig {
 
     /// Gives this thread a cache, so that it frees other threads' blocks in batches.
     pub fn attach_cache(&self) {
-        self.free(self.allocate(strategy::EIGHTH));
+        self.free(self.allocate(EIGHTH));
     }
 
     /// Checks the manager's records, frees the blocks that are still `live`, and checks that all

@@ -47,6 +47,11 @@ impl Queue {
         self.handle.as_ref().expect("the stream is not retired")
     }
 
+    pub fn stream(&self) -> &SimulatedStream {
+        self.driver.enter();
+        &self.stream
+    }
+
     pub fn submit(&self) -> SimulatedFence {
         self.driver.enter();
         self.stream.submit()

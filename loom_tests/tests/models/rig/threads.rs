@@ -2,15 +2,23 @@
 
 use loom::sync::mpsc::{Sender, channel};
 
-/// Unless `LOOM_MAX_PREEMPTIONS` says otherwise.
-const PREEMPTIONS: usize = 2;
 /// In words. Loom's default is too small for a sub-pool.
 const STACK: usize = 1 << 16;
 
-/// Runs `model` once for each way in which its race can go.
+/// Runs `model` once for each way in which its race can go with two preemptions, unless
+/// `LOOM_MAX_PREEMPTIONS` says otherwise.
 pub fn check(model: fn()) {
+    check_to(2, model);
+}
+
+/// The same with one preemption, for a model that takes minutes with two.
+pub fn check_long(model: fn()) {
+    check_to(1, model);
+}
+
+fn check_to(preemptions: usize, model: fn()) {
     let mut builder = loom::model::Builder::new();
-    builder.preemption_bound.get_or_insert(PREEMPTIONS);
+    builder.preemption_bound.get_or_insert(preemptions);
     builder.max_branches = 20_000;
     builder.expect_explicit_explore = true;
     builder.check(move || spawn(model));

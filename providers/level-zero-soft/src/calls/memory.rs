@@ -167,7 +167,7 @@ calls! {
     }
 
     fn zePhysicalMemDestroy(driver, _: Handle, physical: Handle) {
-        driver.memory.destroy_physical(physical)
+        driver.memory.destroy_physical(physical, |range| driver.queues.touches(range))
     }
 
     fn zeVirtualMemMap(
@@ -185,8 +185,6 @@ calls! {
     }
 
     fn zeVirtualMemUnmap(driver, _: Handle, start: usize, size: usize) {
-        let range = start..start.saturating_add(size);
-        require(!driver.queues.touches(&range), "queued work uses the pages")?;
-        driver.memory.unmap(start, size)
+        driver.memory.unmap(start, size, |range| driver.queues.touches(range))
     }
 }

@@ -1,0 +1,108 @@
+//! A context's virtual memory.
+
+use std::ptr::NonNull;
+
+use super::context::{Context, Shared};
+use super::driver::{ERROR_OUT_OF_MEMORY, output};
+use crate::providers::lock::lock;
+use crate::{Error, ErrorKind, PageHandle, PageHandles};
+
+impl Shared {
+    pub(super) fn create(&self, size: usize) -> Result<PageHandle, Error> {
+        let properties = self.device.page_properties();
+        self.enter(|driver| {
+            // SAFETY: the pointers are to a handle and to properties.
+            output(|memory| unsafe { driver.cuMemCreate(memory, size, &properties, 0) })
+                .map(PageHandle::new)
+        })
+    }
+
+    /// # Safety
+    ///
+    /// The handle is the caller's. The memory lasts for as long as it is mapped.
+    pub(super) unsafe fn release(&self, memory: PageHandle) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        self.enter(|driver| unsafe { driver.cuMemRelease(memory.get()) })
+    }
+
+    /// Maps pieces of memory of `size` bytes each, one after the other.
+    ///
+    /// # Safety
+    ///
+    /// Those are whole, unmapped pages of one reserved range.
+    pub(super) unsafe fn map(
+        &self,
+        start: NonNull<u8>,
+        size: usize,
+        pieces: &[PageHandle],
+    ) -> Result<(), Error> {
+        let at = |index: usize| start.as_ptr().wrapping_add(index * size);
+        self.enter(|driver| {
+            let mut mapped = 0;
+            let result = pieces.iter().try_for_each(|piece| {
+                // SAFETY: the caller's promise.
+                unsafe { driver.cuMemMap(at(mapped), size, 0, piece.get(), 0) }
+                    .map(|()| mapped += 1)
+            });
+            let admit =
+                |()| lock(&self.peers).admit(driver, start.addr().get(), size, pieces.len());
+            // SAFETY: nothing uses these mappings yet.
+            let undo = |index| _ = unsafe { driver.cuMemUnmap(at(index), size) };
+            result.and_then(admit).inspect_err(|_| (0..mapped).for_each(undo))
+        })
+    }
+
+    /// # Safety
+    ///
+    /// This is one piece that is mapped, and nothing uses it through these addresses.
+    pub(super) unsafe fn unmap(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
+        let mut peers = lock(&self.peers);
+        // SAFETY: the caller's promise.
+        self.enter(|driver| unsafe { driver.cuMemUnmap(start.as_ptr(), size) })?;
+        peers.forget(start.addr().get());
+        Ok(())
+    }
+}
+
+/// The pages of a context that has virtual memory.
+#[derive(Clone, Debug)]
+pub(super) struct Pages {
+    pub(super) context: Context,
+    pub(super) size: usize,
+}
+
+// SAFETY: each handle is memory of its own, whose mappings are coherent for work that is in order.
+// A mapping that fails is undone.
+unsafe impl PageHandles for Pages {
+    fn maps_twice(&self) -> bool {
+        true
+    }
+
+    fn check_room(&self, bytes: usize) -> Result<(), Error> {
+        let free = self.context.free_memory()?;
+        if bytes <= free {
+            return Ok(());
+        }
+        let message = format!("the CUDA device has {free} bytes free, not {bytes}");
+        Err(Error::new(ErrorKind::OutOfMemory, message).with_code(ERROR_OUT_OF_MEMORY.into()))
+    }
+
+    fn create_page(&self) -> Result<PageHandle, Error> {
+        self.context.0.create(self.size)
+    }
+
+    unsafe fn destroy_page(&self, page: PageHandle) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        unsafe { self.context.0.release(page) }
+    }
+
+    unsafe fn map_pages(&self, start: NonNull<u8>, pages: &[PageHandle]) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        unsafe { self.context.0.map(start, self.size, pages) }
+    }
+
+    unsafe fn unmap_page(&self, start: NonNull<u8>, _: PageHandle) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        unsafe { self.context.0.unmap(start, self.size) }
+    }
+}

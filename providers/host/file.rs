@@ -1,0 +1,132 @@
+//! Pages of a file in RAM, which can be mapped anywhere, and more than once.
+
+use std::fs::File;
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use libc::{MAP_FAILED, MAP_FIXED, MAP_SHARED, PROT_NONE, PROT_READ, PROT_WRITE};
+
+use super::system::{failure, last_error, mmap};
+use crate::providers::lock::lock;
+use crate::providers::vacancies::Vacancies;
+use crate::{Error, ErrorKind, PageHandle, PageHandles};
+
+/// A page's handle is its offset in the file. Clones are the same file.
+#[derive(Clone, Debug)]
+pub(super) struct MemoryFile {
+    page_size: usize,
+    state: Arc<Mutex<State>>,
+}
+
+#[derive(Debug)]
+struct State {
+    /// Made on first use, and then open for good.
+    file: Option<File>,
+    len: usize,
+    vacancies: Vacancies,
+}
+
+impl MemoryFile {
+    pub(super) fn new(page_size: usize) -> Self {
+        let state = State { file: None, len: 0, vacancies: Vacancies::new(0, 1 << 62) };
+        Self { page_size, state: Arc::new(Mutex::new(state)) }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    fn descriptor(&self) -> Result<RawFd, Error> {
+        self.state().file().map(|file| file.as_raw_fd())
+    }
+
+    /// Takes `size` bytes of the file, which read as zero, and returns their offset.
+    fn take(&self, size: usize) -> Result<usize, Error> {
+        let mut state = self.state();
+        let full = || Error::new(ErrorKind::OutOfMemory, "the memory file is full");
+        let offset = state.vacancies.take(size, self.page_size).ok_or_else(full)?;
+        state.reach(offset + size).inspect_err(|_| state.vacancies.put(offset, size))?;
+        Ok(offset)
+    }
+
+    /// Gives the memory of bytes that were taken back to the system.
+    fn put(&self, offset: usize, size: usize) -> Result<(), Error> {
+        let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
+        // SAFETY: the file is open, and the call takes no pointer.
+        if unsafe { libc::fallocate(self.descriptor()?, mode, offset as i64, size as i64) } != 0 {
+            return Err(last_error("fallocate"));
+        }
+        self.state().vacancies.put(offset, size);
+        Ok(())
+    }
+}
+
+impl State {
+    fn file(&mut self) -> Result<&File, Error> {
+        if let Some(ref file) = self.file {
+            return Ok(file);
+        }
+        // SAFETY: the name ends in a zero.
+        let descriptor = unsafe { libc::memfd_create(c"subpool".as_ptr(), libc::MFD_CLOEXEC) };
+        if descriptor < 0 {
+            return Err(last_error("memfd_create"));
+        }
+        // SAFETY: the descriptor is new, and nobody else has it.
+        Ok(self.file.insert(unsafe { File::from_raw_fd(descriptor) }))
+    }
+
+    fn reach(&mut self, len: usize) -> Result<(), Error> {
+        if len > self.len {
+            self.file()?.set_len(len as u64).map_err(|error| failure("ftruncate", &error))?;
+            self.len = len;
+        }
+        Ok(())
+    }
+}
+
+/// # Safety
+///
+/// The caller owns the addresses, and nothing uses them.
+unsafe fn map_file(start: *mut u8, size: usize, file: RawFd, offset: u64) -> Result<(), Error> {
+    let (protection, flags) = (PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED);
+    // SAFETY: the caller's promise.
+    match unsafe { libc::mmap(start.cast(), size, protection, flags, file, offset as i64) } {
+        MAP_FAILED => Err(last_error("mmap")),
+        _ => Ok(()),
+    }
+}
+
+// SAFETY: pages are distinct parts of the file, and shared mappings of one part are coherent.
+unsafe impl PageHandles for MemoryFile {
+    fn maps_twice(&self) -> bool {
+        true
+    }
+
+    fn create_page(&self) -> Result<PageHandle, Error> {
+        self.take(self.page_size).map(|offset| PageHandle::new(offset as u64))
+    }
+
+    unsafe fn destroy_page(&self, page: PageHandle) -> Result<(), Error> {
+        self.put(page.get() as usize, self.page_size)
+    }
+
+    unsafe fn map_pages(&self, start: NonNull<u8>, pages: &[PageHandle]) -> Result<(), Error> {
+        let (file, mut done) = (self.descriptor()?, 0);
+        for run in pages.chunk_by(|a, b| a.get() + self.page_size as u64 == b.get()) {
+            let size = run.len() * self.page_size;
+            // SAFETY: the caller vouches for the addresses, which nothing uses before this returns.
+            unsafe {
+                map_file(start.as_ptr().add(done), size, file, run[0].get())
+                    .inspect_err(|_| _ = mmap(start.as_ptr(), done + size, PROT_NONE, MAP_FIXED))?;
+            }
+            done += size;
+        }
+        Ok(())
+    }
+
+    unsafe fn unmap_page(&self, start: NonNull<u8>, _: PageHandle) -> Result<(), Error> {
+        // SAFETY: the caller's promise. Mapping over the page leaves no gap for others to take.
+        unsafe { mmap(start.as_ptr(), self.page_size, PROT_NONE, MAP_FIXED) }.map(drop)
+    }
+}

@@ -1,0 +1,56 @@
+//! The system calls behind the host's memory.
+
+use std::io;
+use std::ptr::NonNull;
+
+use libc::{MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, c_int};
+
+use crate::placement::PAGE;
+use crate::{Error, ErrorKind};
+
+pub(super) fn system_page_size() -> usize {
+    // SAFETY: it only reads a setting.
+    usize::try_from(unsafe { libc::sysconf(libc::_SC_PAGESIZE) }).unwrap_or(PAGE).max(PAGE)
+}
+
+/// # Safety
+///
+/// With `MAP_FIXED`, the caller owns the pages at `address`, and nothing uses them.
+pub(super) unsafe fn mmap(
+    address: *mut u8,
+    size: usize,
+    protection: c_int,
+    flags: c_int,
+) -> Result<NonNull<u8>, Error> {
+    // SAFETY: the caller vouches for a fixed address.
+    let start = unsafe {
+        libc::mmap(address.cast(), size, protection, MAP_PRIVATE | MAP_ANONYMOUS | flags, -1, 0)
+    };
+    NonNull::new(start.cast()).filter(|_| start != MAP_FAILED).ok_or_else(|| last_error("mmap"))
+}
+
+/// # Safety
+///
+/// The caller owns the pages, and nothing uses them.
+pub(super) unsafe fn munmap(start: NonNull<u8>, size: usize) -> Result<(), Error> {
+    // SAFETY: the caller vouches for the pages.
+    if size == 0 || unsafe { libc::munmap(start.as_ptr().cast(), size) } == 0 {
+        Ok(())
+    } else {
+        Err(last_error("munmap"))
+    }
+}
+
+pub(super) fn last_error(call: &str) -> Error {
+    failure(call, &io::Error::last_os_error())
+}
+
+pub(super) fn failure(call: &str, error: &io::Error) -> Error {
+    let kind = if error.kind() == io::ErrorKind::OutOfMemory {
+        ErrorKind::OutOfMemory
+    } else {
+        ErrorKind::Provider
+    };
+    Error::new(kind, format!("{call} failed: {}", error.kind()))
+        .with_code(error.raw_os_error().unwrap_or(0).into())
+}

@@ -1,0 +1,197 @@
+//! A manager's limits and totals, which all its sub-pools share.
+
+use std::num::NonZero;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::cache_limit::CacheLimit;
+use super::counters::Counters;
+use super::group::{Group, Turn};
+use crate::error::{Error, ErrorKind};
+use crate::order::{Ticket, Timeline};
+use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
+use crate::sync::atomic::{AtomicBool, AtomicUsize};
+use crate::sync::{Deadline, Mutex, unique_id};
+
+/// What a manager is built with.
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    pub(crate) max_size: usize,
+    pub(crate) cache_limit: Option<CacheLimit>,
+    pub(crate) release_threshold: usize,
+    pub(crate) largest_pooled: Option<usize>,
+    pub(crate) zeroed: bool,
+    pub(crate) device_waits: bool,
+    pub(crate) pending_timeout: Duration,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            max_size: usize::MAX,
+            cache_limit: None,
+            release_threshold: 0,
+            largest_pooled: None,
+            zeroed: false,
+            device_waits: false,
+            pending_timeout: Duration::from_secs(1),
+        }
+    }
+}
+
+pub(crate) struct Budget {
+    pub(crate) id: NonZero<u64>,
+    pub(crate) settings: Settings,
+    pub(crate) totals: Arc<Counters>,
+    pub(super) group: Group,
+    threshold: AtomicUsize,
+    /// Reserved bytes, and those that a provider is being asked for. Never above the maximum size.
+    charged: AtomicUsize,
+    /// Reserved bytes that have not been named for release.
+    kept: AtomicUsize,
+    /// Twice the driver calls in progress, and one more once the manager is abandoned.
+    calls: AtomicUsize,
+    is_closed: AtomicBool,
+    /// Errors that no caller was there to receive.
+    unreported: Mutex<Vec<Error>>,
+}
+
+impl Budget {
+    const MAX_UNREPORTED: usize = 16;
+
+    pub(crate) fn new(settings: Settings) -> Self {
+        Self {
+            id: unique_id(),
+            threshold: AtomicUsize::new(settings.release_threshold),
+            settings,
+            totals: Arc::default(),
+            group: Group::default(),
+            charged: AtomicUsize::new(0),
+            kept: AtomicUsize::new(0),
+            calls: AtomicUsize::new(0),
+            is_closed: AtomicBool::new(false),
+            unreported: Mutex::default(),
+        }
+    }
+
+    pub(crate) fn max_size(&self) -> usize {
+        self.settings.max_size
+    }
+
+    pub(crate) fn threshold(&self) -> usize {
+        self.threshold.load(Relaxed)
+    }
+
+    pub(crate) fn raise_threshold(&self, bytes: usize) {
+        self.threshold.fetch_max(bytes, Relaxed);
+    }
+
+    /// Takes `bytes` of the room under the maximum size, leaving what earlier requests have claimed.
+    #[inline]
+    pub(super) fn charge(&self, bytes: usize, turn: Option<&Turn<'_>>) -> Result<(), Error> {
+        let max = self.max_size();
+        let allowed = max.saturating_sub(self.group.claimed_before(turn));
+        let fits = |charged: usize| charged.checked_add(bytes).filter(|&sum| sum <= allowed);
+        self.charged.fetch_update(SeqCst, SeqCst, fits).map_err(|charged| {
+            let message = format!(
+                "{charged} bytes are reserved, and {bytes} more would pass the maximum size of {max}"
+            );
+            Error::new(ErrorKind::LimitExceeded, message)
+        })?;
+        turn.inspect(|turn| turn.claim(0));
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn refund(&self, bytes: usize) {
+        self.charged.fetch_sub(bytes, SeqCst);
+    }
+
+    fn spoken_for(&self, turn: Option<&Turn<'_>>) -> usize {
+        self.charged.load(SeqCst).saturating_add(self.group.claimed_before(turn))
+    }
+
+    /// How many more bytes fit under the maximum size.
+    pub(crate) fn room(&self) -> usize {
+        self.max_size().saturating_sub(self.spoken_for(None))
+    }
+
+    /// How many bytes must go before `turn` can have `bytes` more.
+    pub(crate) fn shortfall(&self, bytes: usize, turn: &Turn<'_>) -> usize {
+        self.spoken_for(Some(turn)).saturating_add(bytes).saturating_sub(self.max_size())
+    }
+
+    #[inline]
+    pub(super) fn keep(&self, bytes: usize) {
+        self.kept.fetch_add(bytes, Relaxed);
+    }
+
+    /// The reserved bytes that have not been named for release.
+    pub(crate) fn kept(&self) -> usize {
+        self.kept.load(Relaxed)
+    }
+
+    /// Names `bytes` for release, unless that would leave fewer than `floor`.
+    #[inline]
+    pub(crate) fn let_go(&self, bytes: usize, floor: usize) -> bool {
+        let allowed = |kept: usize| kept.checked_sub(bytes).filter(|&rest| rest >= floor);
+        bytes == 0 || self.kept.fetch_update(Relaxed, Relaxed, allowed).is_ok()
+    }
+
+    /// Calls into a provider, a stream or a fence, unless the driver is gone.
+    #[inline]
+    pub(crate) fn call<T>(&self, call: impl FnOnce() -> T) -> Option<T> {
+        let result = self.calls.fetch_add(2, SeqCst).is_multiple_of(2).then(call);
+        self.calls.fetch_sub(2, SeqCst);
+        result
+    }
+
+    /// Asks the device about `ticket`.
+    pub(crate) fn poll(&self, ticket: &Ticket) -> bool {
+        ticket.is_complete() || self.call(|| ticket.poll()) == Some(true)
+    }
+
+    /// Whether `ticket` is complete, or `waiter` now waits for it on the device.
+    pub(crate) fn pass(&self, ticket: &Ticket, waiter: Option<&Timeline>) -> bool {
+        self.poll(ticket)
+            || waiter.is_some_and(|waiter| self.call(|| waiter.wait_behind(ticket)) == Some(true))
+    }
+
+    /// How long to wait for other threads' driver calls. Not for good: one may wait for the caller.
+    pub(crate) fn deadline_for_threads(&self) -> Deadline {
+        Deadline::new(self.settings.pending_timeout.max(Duration::from_secs(1)))
+    }
+
+    /// Lets no driver call begin, and waits for those that have.
+    pub(crate) fn abandon(&self) {
+        self.calls.fetch_or(1, SeqCst);
+        self.deadline_for_threads().wait_until(|| self.calls.load(SeqCst) == 1);
+    }
+
+    pub(crate) fn is_abandoned(&self) -> bool {
+        self.calls.load(SeqCst) % 2 == 1
+    }
+
+    pub(crate) fn close(&self) {
+        self.is_closed.store(true, SeqCst);
+    }
+
+    pub(crate) fn check_open(&self) -> Result<(), Error> {
+        if self.is_closed.load(SeqCst) { Err(Error::closed()) } else { Ok(()) }
+    }
+
+    /// Keeps an error for `close` to report.
+    #[inline]
+    pub(crate) fn note<T>(&self, result: Result<T, Error>) {
+        if let Err(error) = result {
+            let mut unreported = self.unreported.lock();
+            if unreported.len() < Self::MAX_UNREPORTED {
+                unreported.push(error);
+            }
+        }
+    }
+
+    pub(crate) fn take_unreported(&self) -> Vec<Error> {
+        std::mem::take(&mut self.unreported.lock())
+    }
+}

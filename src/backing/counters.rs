@@ -1,0 +1,146 @@
+//! The counts of bytes and calls.
+
+use std::sync::Arc;
+
+use crate::sync::Padded;
+use crate::sync::atomic::Ordering::Relaxed;
+use crate::sync::atomic::{AtomicIsize, AtomicU64};
+
+/// A sum and its peak. Local counts borrow from it, so it can be below zero.
+#[derive(Default)]
+pub(crate) struct Gauge {
+    now: AtomicIsize,
+    peak: AtomicIsize,
+}
+
+impl Gauge {
+    #[inline]
+    fn add(&self, bytes: isize) {
+        let now = self.now.fetch_add(bytes, Relaxed) + bytes;
+        if now > self.peak.load(Relaxed) {
+            self.peak.fetch_max(now, Relaxed);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn now(&self) -> isize {
+        self.now.load(Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn peak(&self) -> usize {
+        self.peak.load(Relaxed) as usize
+    }
+}
+
+/// The counters of one sub-pool, or their sums over a manager.
+#[derive(Default)]
+pub(crate) struct Counters {
+    pub(crate) used: Padded<Gauge>,
+    pub(crate) reserved: Gauge,
+    pub(crate) provider_allocations: AtomicU64,
+    pub(crate) provider_frees: AtomicU64,
+    pub(crate) provider_calls: AtomicU64,
+    pub(crate) pages_moved: AtomicU64,
+}
+
+/// A sub-pool's counters. Every change also goes into its manager's totals.
+pub(crate) struct Account {
+    pub(crate) own: Counters,
+    totals: Arc<Counters>,
+}
+
+impl Account {
+    pub(super) fn new(totals: Arc<Counters>) -> Self {
+        Self { own: Counters::default(), totals }
+    }
+
+    #[inline]
+    fn both(&self) -> [&Counters; 2] {
+        [&self.own, &self.totals]
+    }
+
+    #[inline]
+    pub(crate) fn add_used(&self, bytes: isize) {
+        self.both().into_iter().for_each(|counters| counters.used.add(bytes));
+    }
+
+    #[inline]
+    pub(super) fn add_reserved(&self, bytes: isize) {
+        self.both().into_iter().for_each(|counters| counters.reserved.add(bytes));
+    }
+
+    #[inline]
+    pub(super) fn count(&self, events: usize, counter: impl Fn(&Counters) -> &AtomicU64) {
+        for counters in self.both() {
+            counter(counters).fetch_add(events as u64, Relaxed);
+        }
+    }
+
+    pub(crate) fn reserved(&self) -> usize {
+        self.own.reserved.now() as usize
+    }
+}
+
+/// Used bytes that the shared counters do not have yet, so that a thread seldom writes to those.
+///
+/// It stays between zero and two batches, so the shared peak can lag, but never overshoots.
+#[derive(Default)]
+pub(crate) struct LocalCount(usize);
+
+impl LocalCount {
+    /// The batch for blocks of slabs.
+    pub(crate) const BATCH: usize = 256 << 10;
+
+    /// Adds `bytes`, unless the shared counters would have to hear of it.
+    #[inline(always)]
+    pub(crate) fn try_add(&mut self, bytes: usize) -> bool {
+        Some(self.0 + bytes).filter(|&sum| sum <= 2 * Self::BATCH).map(|sum| self.0 = sum).is_some()
+    }
+
+    /// Subtracts `bytes`, on the same condition.
+    #[inline(always)]
+    pub(crate) fn try_subtract(&mut self, bytes: usize) -> bool {
+        self.0.checked_sub(bytes).map(|rest| self.0 = rest).is_some()
+    }
+
+    /// Adds `bytes`, and publishes a new peak, which takes reading the shared counters.
+    #[inline]
+    pub(crate) fn add(&mut self, bytes: usize, batch: usize, account: &Account) {
+        self.0 += bytes;
+        let is_peak = |used: &Gauge| used.now() + self.0 as isize > used.peak() as isize;
+        if account.both().iter().any(|counters| is_peak(&counters.used)) {
+            self.publish(account);
+        } else {
+            self.rebalance(batch, account);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn subtract(&mut self, bytes: usize, batch: usize, account: &Account) {
+        // Below zero wraps around to above the bound.
+        self.0 = self.0.wrapping_sub(bytes);
+        self.rebalance(batch, account);
+    }
+
+    #[inline]
+    fn rebalance(&mut self, batch: usize, account: &Account) {
+        if self.0 > 2 * batch {
+            self.publish_all_but(batch, account);
+        }
+    }
+
+    pub(crate) fn publish(&mut self, account: &Account) {
+        self.publish_all_but(0, account);
+    }
+
+    #[cold]
+    fn publish_all_but(&mut self, rest: usize, account: &Account) {
+        account.add_used(self.0.wrapping_sub(rest) as isize);
+        self.0 = rest;
+    }
+
+    pub(crate) fn unpublished(&self) -> usize {
+        self.0
+    }
+}

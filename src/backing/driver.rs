@@ -1,0 +1,87 @@
+//! The one way into a provider.
+
+use std::sync::Arc;
+
+use super::budget::Budget;
+use super::counters::Account;
+use crate::contract::pages::PageHandles;
+use crate::contract::provider::Provider;
+use crate::error::{Error, ErrorKind, contain};
+
+/// A provider whose calls are counted, cannot panic, and end when its manager is abandoned.
+pub(crate) struct Driver {
+    provider: Arc<dyn Provider>,
+    pub(crate) budget: Arc<Budget>,
+    pub(crate) account: Account,
+}
+
+impl Driver {
+    pub(super) fn new(provider: Arc<dyn Provider>, budget: Arc<Budget>) -> Self {
+        Self { provider, account: Account::new(budget.totals.clone()), budget }
+    }
+
+    /// Asks something that is no call into the driver proper, and so is not counted.
+    pub(super) fn ask<T>(&self, question: impl FnOnce(&dyn Provider) -> T) -> Option<T> {
+        self.budget.call(|| contain(ErrorKind::Provider, || question(&*self.provider)).ok())?
+    }
+
+    #[inline]
+    pub(super) fn call<T>(
+        &self,
+        call: impl FnOnce(&dyn Provider) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let abandoned = || Err(Error::new(ErrorKind::Unsupported, "the manager is abandoned"));
+        self.try_call(call).unwrap_or_else(abandoned)
+    }
+
+    /// Once the driver is gone, so is its memory: there is nothing to give back.
+    #[inline]
+    pub(super) fn call_to_release(
+        &self,
+        call: impl FnOnce(&dyn Provider) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let result = self.try_call(call).unwrap_or(Ok(()));
+        result.map_err(|error| error.context("cannot release memory"))
+    }
+
+    #[inline]
+    fn try_call<T>(
+        &self,
+        call: impl FnOnce(&dyn Provider) -> Result<T, Error>,
+    ) -> Option<Result<T, Error>> {
+        self.budget.call(|| {
+            self.account.count(1, |counters| &counters.provider_calls);
+            contain(ErrorKind::Provider, || call(&*self.provider))?
+        })
+    }
+
+    /// Notes that the provider has given `bytes` that were charged.
+    #[inline]
+    pub(super) fn gained(&self, bytes: usize) {
+        self.budget.keep(bytes);
+        self.account.add_reserved(bytes as isize);
+        self.account.count(1, |counters| &counters.provider_allocations);
+    }
+
+    /// Notes that the provider has taken back `bytes` that were named for release.
+    #[inline]
+    pub(super) fn returned(&self, bytes: usize) {
+        self.account.add_reserved(-(bytes as isize));
+        self.account.count(1, |counters| &counters.provider_frees);
+        self.budget.refund(bytes);
+    }
+}
+
+pub(super) fn handles_of(provider: &dyn Provider) -> Result<&dyn PageHandles, Error> {
+    let gone = || Error::new(ErrorKind::Provider, "the provider no longer has page handles");
+    provider.page_handles().ok_or_else(gone)
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        if self.budget.is_abandoned() {
+            // Its destructor would call the driver.
+            std::mem::forget(self.provider.clone());
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! The values in which memory passes between the provider and the heaps.
+
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::contract::pages::PageHandle;
+use crate::contract::provider::RegionRequest;
+use crate::contract::span::Span;
+use crate::order::Ticket;
+
+pub(crate) type Ranges = SmallVec<[Range<usize>; 2]>;
+
+/// A page of a provider that has handles. Each address that it is mapped at has a clone, and
+/// whoever gives up the last one destroys the page.
+pub(crate) type Page = Arc<PageHandle>;
+
+/// Device addresses are no Rust allocation, so this is not `NonNull::add`.
+#[inline]
+pub(super) fn offset_by(base: NonNull<u8>, offset: usize) -> NonNull<u8> {
+    base.map_addr(|address| address.saturating_add(offset))
+}
+
+/// A region or a range of addresses, as the provider gave it.
+pub(crate) struct HeldRegion {
+    pub(crate) base: NonNull<u8>,
+    pub(super) request: RegionRequest,
+    /// The bytes before the first address with the alignment that was wanted.
+    padding: usize,
+    pub(crate) is_virtual: bool,
+}
+
+// SAFETY: the pointer is only an address with provenance; nothing is read through it.
+unsafe impl Send for HeldRegion {}
+
+impl HeldRegion {
+    #[inline]
+    pub(super) fn new(
+        base: NonNull<u8>,
+        request: RegionRequest,
+        align: usize,
+        is_virtual: bool,
+    ) -> Self {
+        Self { base, request, padding: base.addr().get().wrapping_neg() & (align - 1), is_virtual }
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.request.size()
+    }
+
+    /// The bytes of memory that came with it.
+    pub(crate) fn bytes(&self) -> usize {
+        if self.is_virtual { 0 } else { self.size() }
+    }
+
+    /// The bytes that spans can use.
+    pub(crate) fn usable(&self) -> usize {
+        self.size() - self.padding
+    }
+
+    /// The pointer to `offset` in the usable bytes.
+    #[inline]
+    pub(crate) fn at(&self, offset: usize) -> NonNull<u8> {
+        offset_by(self.base, self.padding + offset)
+    }
+}
+
+/// Where pages were in a heap, which uses those addresses for nothing until it hears that they
+/// are unmapped.
+#[derive(Clone, Copy)]
+pub(crate) struct Place {
+    pub(crate) heap: usize,
+    pub(crate) span: Span,
+    /// The strategy has given up the span, and wants it back.
+    pub(crate) is_kept: bool,
+}
+
+/// Mapped pages, one after the other, that are to leave their addresses.
+pub(crate) struct PageRun {
+    pub(crate) start: NonNull<u8>,
+    /// The bytes that are still mapped.
+    pub(crate) size: usize,
+    /// One for each of those pages, or none if the provider has no handles.
+    pub(crate) pages: Vec<Page>,
+    /// `None` if their region is going too.
+    pub(crate) place: Option<Place>,
+    /// Work on a stream may be using these addresses.
+    pub(crate) is_pending: bool,
+}
+
+// SAFETY: as for a region.
+unsafe impl Send for PageRun {}
+
+/// Something to give back to the provider.
+pub(crate) enum Release {
+    /// With the pages that are still mapped in it.
+    Region(HeldRegion, Vec<PageRun>),
+    /// Once the ticket, if there is one, is complete.
+    Pages(PageRun, Option<Ticket>),
+    /// A page that is mapped nowhere.
+    Page(PageHandle),
+}
+
+impl Release {
+    pub(crate) fn into_pages(self) -> Option<PageRun> {
+        if let Self::Pages(run, _) = self { Some(run) } else { None }
+    }
+}

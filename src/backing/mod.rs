@@ -1,0 +1,28 @@
+//! [`Backing`] owns what a sub-pool has from its provider: regions, addresses and pages, under the
+//! manager's limits. It makes every call into the provider, and never with a lock held.
+
+mod budget;
+mod cache_limit;
+mod counters;
+mod driver;
+mod group;
+mod memory;
+mod owner;
+mod pages;
+mod regions;
+mod release;
+
+pub(crate) use budget::{Budget, Settings};
+pub use cache_limit::CacheLimit;
+pub(crate) use cache_limit::IdleBytes;
+pub(crate) use counters::{Counters, LocalCount};
+pub(crate) use group::{Group, Rivals, Turn};
+pub(crate) use memory::{HeldRegion, Page, PageRun, Place, Ranges, Release};
+pub(crate) use owner::Backing;
+pub(crate) use pages::Mapping;
+pub(crate) use release::Released;
+
+#[cfg(all(test, not(loom)))]
+mod fixture;
+#[cfg(all(test, not(loom)))]
+mod tests;

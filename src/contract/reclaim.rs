@@ -1,0 +1,135 @@
+//! How a strategy names idle memory.
+
+use std::fmt;
+use std::ops::Range;
+use std::time::Instant;
+
+use super::span::{RegionId, Span};
+
+/// Why a strategy is asked to reclaim.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Cause {
+    /// Time has passed, or the strategy asked for the call.
+    Routine,
+    /// The instance is about to get a new region, because none of its idle ones fits.
+    Growth,
+    /// A limit, a trim or a full device calls for [`Reclaim::wanted`] bytes.
+    Pressure,
+    /// A span needs [`Reclaim::wanted`] bytes of pages, and those that are named now move under it.
+    /// Only a strategy whose plan [allows that](crate::placement::Plan::with_moving_pages) is asked.
+    Move,
+}
+
+/// The manager's side of a [`Reclaim`].
+pub(crate) trait Releaser {
+    fn wanted(&self) -> usize;
+    fn reserved(&self) -> usize;
+    fn release_region(&mut self, region: RegionId) -> bool;
+    fn idle_pages(
+        &mut self,
+        region: RegionId,
+        offsets: Range<usize>,
+        enough: usize,
+    ) -> Option<Range<usize>>;
+    /// With `is_kept`, the span is the manager's until its pages have gone.
+    fn take_pages(&mut self, span: Span, is_kept: bool) -> bool;
+
+    fn release_pages(
+        &mut self,
+        region: RegionId,
+        mut offsets: Range<usize>,
+        enough: usize,
+    ) -> usize {
+        let mut taken = 0;
+        while taken < enough
+            && let Some(run) = self.idle_pages(region, offsets.clone(), enough - taken)
+            && self.take_pages(Span::new(region, run.start, run.len()), false)
+        {
+            offsets.end = run.start;
+            taken += run.len();
+        }
+        taken
+    }
+}
+
+/// One round of giving memory back. The strategy names it; the manager releases it afterwards.
+pub struct Reclaim<'a> {
+    pub(crate) cause: Cause,
+    pub(crate) now: Instant,
+    pub(crate) releaser: &'a mut dyn Releaser,
+}
+
+impl Reclaim<'_> {
+    /// Why this round takes place.
+    pub fn cause(&self) -> Cause {
+        self.cause
+    }
+
+    /// The time of this round.
+    pub fn now(&self) -> Instant {
+        self.now
+    }
+
+    /// How many more bytes the manager wants. It falls as memory is named.
+    pub fn wanted(&self) -> usize {
+        self.releaser.wanted()
+    }
+
+    /// How many bytes this instance holds from the provider. It falls as memory is named.
+    pub fn reserved(&self) -> usize {
+        self.releaser.reserved()
+    }
+
+    /// Offers a region that has no spans. On `true` it is gone, and the strategy forgets it. On
+    /// `false` the strategy keeps it: a stream may still be using it, or the release threshold
+    /// holds it.
+    #[must_use]
+    pub fn release_region(&mut self, region: RegionId) -> bool {
+        self.releaser.release_region(region)
+    }
+
+    /// Offers the pages behind idle `offsets` of a virtual region. They are taken from the end,
+    /// until there are `enough` bytes; returns how many there were. The offsets stay the
+    /// strategy's to place spans in.
+    pub fn release_pages(
+        &mut self,
+        region: RegionId,
+        offsets: Range<usize>,
+        enough: usize,
+    ) -> usize {
+        self.releaser.release_pages(region, offsets, enough)
+    }
+
+    /// The last run of pages that `offsets` of a virtual region touch and that could go now, cut
+    /// down to the pages that make `enough` bytes.
+    ///
+    /// With [`take_pages`](Self::take_pages), this is [`release_pages`](Self::release_pages) for a
+    /// strategy that keeps track of which offsets have memory.
+    pub fn idle_pages(
+        &mut self,
+        region: RegionId,
+        offsets: Range<usize>,
+        enough: usize,
+    ) -> Option<Range<usize>> {
+        self.releaser.idle_pages(region, offsets, enough)
+    }
+
+    /// Offers a span of [idle pages](Self::idle_pages). On `true` the span is the manager's, as if
+    /// it had been allocated. It comes back through
+    /// [`free_unmapped`](crate::Strategy::free_unmapped) once its addresses can be used again, or
+    /// through [`free`](crate::Strategy::free) if the pages stay after all.
+    #[must_use]
+    pub fn take_pages(&mut self, span: Span) -> bool {
+        self.releaser.take_pages(span, true)
+    }
+}
+
+impl fmt::Debug for Reclaim<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reclaim")
+            .field("cause", &self.cause)
+            .field("wanted", &self.wanted())
+            .finish_non_exhaustive()
+    }
+}

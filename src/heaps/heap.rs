@@ -1,0 +1,194 @@
+//! What one heap holds, and the steps that placing and freeing share.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::parking::Parking;
+use super::region::Regions;
+use super::repetition::Repetition;
+use crate::backing::{Backing, CacheLimit, IdleBytes, LocalCount};
+use crate::contract::span::{RegionId, Span, SpanRequest};
+use crate::contract::strategy::Placer;
+use crate::error::{ErrorKind, contain};
+use crate::map::{LocalRecords, SpanInfo, SpanOwner, SpanRef};
+use crate::order::{Ticket, Tickets, Timeline, keep_latest};
+use crate::sync::atomic::Ordering::Relaxed;
+use crate::sync::{Lock, kind};
+
+pub(crate) type SharedHeap = Lock<Heap, { kind::HEAP }>;
+
+/// Invariants: every span that the strategy has handed out is in its region's occupancy, and every
+/// page under an open span is ready. Each pending range's stream is in `streams` until it completes.
+pub(crate) struct Heap {
+    pub(super) strategy: Box<dyn Placer>,
+    pub(super) regions: Regions,
+    /// The latest ticket of each stream that may have pending frees here.
+    pub(super) streams: Tickets,
+    /// The stream that last moved in, and the point that it had reached. It has no pending frees here
+    /// yet, and this keeps the streams that it has fled from following it.
+    pub(super) newcomer: Option<Ticket>,
+    /// The bytes held from the provider and not named for release.
+    pub(super) reserved: usize,
+    /// The bytes of the spans that are out, but for parked ones.
+    pub(super) in_use: usize,
+    /// Counts the blocks that have a span to themselves.
+    pub(super) used: LocalCount,
+    /// The bytes that could be released, if there is a cache limit.
+    pub(super) idle: Option<IdleBytes>,
+    /// The sub-pool is retired: memory goes as soon as it is idle, whatever the strategy says.
+    pub(super) is_retired: bool,
+    pub(super) index: usize,
+    owner: SpanOwner,
+    records: LocalRecords,
+    pub(super) backing: Arc<Backing>,
+    pub(super) parking: Parking,
+    pub(super) repetition: Repetition,
+}
+
+impl Heap {
+    pub(super) fn new(
+        strategy: Box<dyn Placer>,
+        may_park: bool,
+        index: usize,
+        owner: SpanOwner,
+        backing: Arc<Backing>,
+    ) -> Self {
+        Self {
+            strategy,
+            regions: Regions::default(),
+            streams: Tickets::new(),
+            newcomer: None,
+            reserved: 0,
+            in_use: 0,
+            used: LocalCount::default(),
+            idle: backing.budget().settings.cache_limit.as_ref().map(CacheLimit::count),
+            is_retired: false,
+            index,
+            owner,
+            records: LocalRecords::default(),
+            backing,
+            parking: Parking::new(may_park),
+            repetition: Repetition::default(),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn count_used(&mut self, bytes: usize) {
+        self.used.add(bytes, self.reserved / 64, self.backing.account());
+    }
+
+    #[inline(always)]
+    pub(crate) fn count_unused(&mut self, bytes: usize) {
+        self.used.subtract(bytes, self.reserved / 64, self.backing.account());
+    }
+
+    /// Whether any stream but `stream` may have pending frees here.
+    #[inline(always)]
+    pub(super) fn has_other_streams(&mut self, stream: Option<&Timeline>) -> bool {
+        match &self.streams[..] {
+            [] => false,
+            [only] if only.is_on(stream) => false,
+            _ => self.still_has_other_streams(stream),
+        }
+    }
+
+    #[inline(never)]
+    fn still_has_other_streams(&mut self, stream: Option<&Timeline>) -> bool {
+        while let Some(other) = self.streams.iter().rposition(|ticket| !ticket.is_on(stream)) {
+            if !self.streams[other].is_complete() {
+                return true;
+            }
+            self.streams.remove(other);
+        }
+        false
+    }
+
+    /// The latest ticket of each stream that has pending frees here.
+    pub(super) fn tickets(&self) -> impl Iterator<Item = &Ticket> {
+        self.streams.iter().filter(|ticket| !ticket.is_complete())
+    }
+
+    /// Makes `offsets` of `region` pending until `epoch`, ahead of the free of their span.
+    #[inline]
+    pub(crate) fn mark_pending(
+        &mut self,
+        region: RegionId,
+        offsets: Range<usize>,
+        timeline: &Arc<Timeline>,
+        epoch: u64,
+    ) {
+        keep_latest(&mut self.streams, timeline, epoch);
+        self.regions[region].pending.cover(offsets, timeline, epoch);
+    }
+
+    #[inline(always)]
+    pub(super) fn occupy(&mut self, span: Span) {
+        self.in_use += span.size;
+        self.regions[span.region].occupy(span.range(), &mut self.idle);
+    }
+
+    #[inline(always)]
+    pub(super) fn vacate(&mut self, span: Span) {
+        self.in_use -= span.size;
+        self.regions[span.region].vacate(span.range(), &mut self.idle);
+    }
+
+    /// Makes the record of an occupied span that has its pages. A single block is then live.
+    #[inline(always)]
+    pub(crate) fn open(&mut self, span: Span, request: SpanRequest) -> SpanRef {
+        let (map, region) = (&self.backing.map, &self.regions[span.region]);
+        let cut = request.block_size.map(|size| (size, request.size / size));
+        let record = self.records.take(cut.map_or(1, |(_, blocks)| blocks), &map.records);
+        if cut.is_some() && self.idle.is_some() {
+            record.pins.store(region.pinned_by(&span.range()), Relaxed);
+        }
+        let (base, region) = (region.held.at(span.offset), (region.held.base, region.held.size()));
+        map.open(
+            record,
+            &SpanInfo { owner: self.owner, base, region, heap: self.index, span, cut },
+        );
+        if cut.is_none() {
+            self.count_used(span.size);
+        }
+        record
+    }
+
+    /// Recycles a span's record.
+    #[inline(always)]
+    pub(super) fn close(&mut self, record: SpanRef) -> Span {
+        let span = record.span();
+        record.close();
+        self.records.put(record, &self.backing.map.records);
+        span
+    }
+
+    /// Returns a span that is not occupied to the strategy, with the `gaps` in its pages.
+    pub(super) fn give_back(&mut self, span: Span, gaps: &[Range<usize>]) {
+        let free = || match gaps {
+            [] => _ = self.strategy.free(&span),
+            _ => self.strategy.free_unmapped(span, gaps),
+        };
+        self.backing.budget().note(contain(ErrorKind::Strategy, free));
+    }
+
+    /// Gives the `count` largest parked spans back to the strategy. Returns whether there were any.
+    pub(super) fn unpark(&mut self, count: usize) -> bool {
+        let mut unparked = 0;
+        while unparked < count
+            && let Some(record) = self.parking.pop_largest()
+        {
+            let span = self.close(record);
+            self.regions[span.region].vacate(span.range(), &mut self.idle);
+            self.give_back(span, &[]);
+            unparked += 1;
+        }
+        unparked > 0
+    }
+}
+
+impl Drop for Heap {
+    fn drop(&mut self) {
+        self.used.publish(self.backing.account());
+        self.records.empty_into(&self.backing.map.records);
+    }
+}

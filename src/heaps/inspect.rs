@@ -1,0 +1,151 @@
+//! Looking into the heaps, for counters, snapshots and invariant checks.
+
+use std::ops::Range;
+
+use super::heap::Heap;
+use super::owner::Heaps;
+use super::region::HeapRegion;
+use crate::contract::span::Span;
+use crate::map::SpanRef;
+
+/// One region as it is now, in addresses.
+pub(crate) struct RegionSurvey {
+    pub(crate) base: usize,
+    pub(crate) size: usize,
+    /// The start and size of each run of bytes that has memory behind it.
+    pub(crate) backed: Vec<(usize, usize)>,
+    /// The start and size of each live block, in order.
+    pub(crate) blocks: Vec<(usize, usize)>,
+}
+
+/// Where the bytes of the heaps are.
+#[derive(Default)]
+pub(crate) struct HeapBytes {
+    /// In spans that are out, and in unpooled blocks.
+    pub(crate) in_spans: usize,
+    /// In holes and parked spans, and behind unpooled blocks.
+    pub(crate) outside_spans: usize,
+    /// The part of those that is pending.
+    pub(crate) pending: usize,
+    /// Used bytes that the shared counters do not have.
+    pub(crate) unpublished: usize,
+}
+
+#[cfg(feature = "testing")]
+impl HeapBytes {
+    pub(crate) fn reserved(&self) -> usize {
+        self.in_spans + self.outside_spans
+    }
+}
+
+fn live_blocks(span: SpanRef) -> impl Iterator<Item = (usize, usize)> {
+    let live = span.blocks().filter(|block| block.is_live());
+    live.map(move |block| (block.ptr().addr().get(), span.block_size()))
+}
+
+impl HeapRegion {
+    /// The offsets that have memory behind them.
+    fn backed(&self) -> Vec<Range<usize>> {
+        let whole = self.whole();
+        self.pages.as_ref().map_or(vec![whole.clone()], |pages| pages.runs(&whole, true).to_vec())
+    }
+}
+
+impl Heap {
+    /// The offsets within `span` that were pending when it was placed, and still are.
+    pub(crate) fn pending_under(&self, span: Span) -> Vec<Range<usize>> {
+        let entries = self.regions[span.region].pending.overlapping(span.range());
+        let pending = entries.filter(|(_, ticket)| !ticket.is_complete());
+        pending
+            .map(|(range, _)| range.start.saturating_sub(span.offset)..range.end - span.offset)
+            .collect()
+    }
+
+    fn survey(&self, region: &HeapRegion) -> RegionSurvey {
+        let address = |offset| region.held.at(offset).addr().get();
+        let (base, size) = (region.held.base.addr().get(), region.held.size());
+        let backed = match region.held.is_virtual {
+            true => region.backed().iter().map(|run| (address(run.start), run.len())).collect(),
+            false => vec![(base, size)],
+        };
+        let spans: Vec<_> = region.occupancy.within(region.whole()).collect();
+        // A span whose pages are coming or going has no record.
+        let records =
+            spans.iter().rev().filter_map(|span| self.backing.map.span_at(address(span.start)));
+        RegionSurvey { base, size, backed, blocks: records.flat_map(live_blocks).collect() }
+    }
+
+    /// Counts the heap's bytes afresh, and compares them with what it has kept count of.
+    #[cfg(feature = "testing")]
+    fn check_invariants(&self) -> Result<(), String> {
+        let (mut reserved, mut in_spans, mut releasable) = (0, 0, 0);
+        for region in self.regions.iter() {
+            let spans: Vec<_> = region.occupancy.within(region.whole()).collect();
+            if spans.len() != region.spans {
+                return Err(format!("a region has {} spans, not {}", spans.len(), region.spans));
+            }
+            in_spans +=
+                spans.iter().filter(|span| region.is_ready(span)).map(Range::len).sum::<usize>();
+            reserved += region.held.bytes();
+            let Some(pages) = &region.pages else {
+                releasable += if spans.is_empty() { region.held.size() } else { 0 };
+                continue;
+            };
+            let size = pages.page_size();
+            for page in region.backed().into_iter().flat_map(|run| run.step_by(size)) {
+                reserved += size;
+                releasable +=
+                    if region.occupancy.is_vacant(&(page..page + size)) { size } else { 0 };
+            }
+        }
+        let counted = (reserved, in_spans, self.idle.as_ref().map(|_| releasable));
+        let idle = self.idle.as_ref().map(|idle| idle.bytes());
+        let kept = (self.reserved, self.in_use + self.parking.bytes(), idle);
+        (counted == kept).then_some(()).ok_or_else(|| {
+            format!("a heap's reserved, placed and idle bytes are {counted:?}, not {kept:?}")
+        })
+    }
+}
+
+impl Heaps {
+    pub(crate) fn bytes(&self) -> HeapBytes {
+        let mut bytes = HeapBytes::default();
+        for heap in self.iter().map(|heap| heap.lock()) {
+            bytes.in_spans += heap.in_use;
+            // A span counts as out while its pages are being mapped.
+            bytes.outside_spans += heap.reserved.saturating_sub(heap.in_use);
+            bytes.unpublished += heap.used.unpublished();
+            if heap.tickets().next().is_some() {
+                bytes.pending += heap.regions.iter().map(HeapRegion::pending_bytes).sum::<usize>();
+            }
+        }
+        let unpooled = self.unpooled.lock();
+        bytes.in_spans += unpooled.in_blocks;
+        bytes.outside_spans += unpooled.in_regions - unpooled.in_blocks;
+        bytes
+    }
+
+    /// Every region, by address.
+    pub(crate) fn survey(&self) -> Vec<RegionSurvey> {
+        let mut regions = Vec::new();
+        for heap in self.iter().map(|heap| heap.lock()) {
+            regions.extend(heap.regions.iter().map(|region| heap.survey(region)));
+        }
+        regions.extend(self.unpooled.lock().regions.iter().map(|(&span, held)| {
+            let (base, size) = (held.base.addr().get(), held.size());
+            RegionSurvey {
+                base,
+                size,
+                backed: vec![(base, size)],
+                blocks: live_blocks(span).collect(),
+            }
+        }));
+        regions.sort_unstable_by_key(|region| region.base);
+        regions
+    }
+
+    #[cfg(feature = "testing")]
+    pub(crate) fn check_invariants(&self) -> Result<(), String> {
+        self.iter().try_for_each(|heap| heap.lock().check_invariants())
+    }
+}

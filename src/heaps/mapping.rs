@@ -1,0 +1,142 @@
+//! A heap's records of pages that come and go, and of blocks that change size.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::heap::Heap;
+use super::reclaim::{Named, Round};
+use crate::backing::{Mapping, PageRun, Place, Ranges};
+use crate::contract::reclaim::Releaser;
+use crate::contract::span::{RegionId, Span, SpanRequest};
+use crate::error::{ErrorKind, contain};
+use crate::map::SpanRef;
+use crate::order::{Tickets, Timeline};
+
+impl Heap {
+    /// Makes `gaps` busy, until [`Self::end_mapping`] or [`Self::abort_mapping`].
+    pub(super) fn begin_mapping(&mut self, region: RegionId, gaps: Ranges) -> Mapping {
+        let region = &mut self.regions[region];
+        gaps.iter().for_each(|gap| region.pages_mut().begin(gap));
+        Mapping::new(region.held.at(0), gaps)
+    }
+
+    /// Takes the pages that have been mapped under an occupied span. Those that have moved there
+    /// are pending until `epoch` of a stream, if that is given.
+    pub(crate) fn end_mapping(
+        &mut self,
+        region: RegionId,
+        mapping: &mut Mapping,
+        pending: Option<(&Arc<Timeline>, u64)>,
+    ) {
+        let mut handles = std::mem::take(&mut mapping.pages).into_iter();
+        for gap in &mapping.gaps {
+            self.regions[region].pages_mut().end(gap);
+        }
+        for run in mapping.offsets(0..mapping.mapped) {
+            self.regions[region].pages_mut().add(&run, &mut handles);
+        }
+        self.reserved += mapping.mapped;
+        if let Some((stream, epoch)) = pending {
+            for run in mapping.offsets(0..mapping.moved) {
+                self.mark_pending(region, run, stream, epoch);
+            }
+        }
+    }
+
+    /// Takes back a span whose pages could not all be mapped, and names those that were.
+    pub(crate) fn abort_mapping(&mut self, span: Span, mut mapping: Mapping) -> Named {
+        self.end_mapping(span.region, &mut mapping, None);
+        self.vacate(span);
+        self.give_back(span, &mapping.gaps);
+        self.backing.keep_candidate();
+        let mut named = self.name_pages(span.region, &mapping.gaps);
+        if let Some(more) = self.after_free(span, Ok(false)) {
+            named.releases.extend(more.releases);
+        }
+        named
+    }
+
+    fn name_pages(&mut self, region: RegionId, runs: &[Range<usize>]) -> Named {
+        let mut named = Named::default();
+        let mut checker = self.checker(Round::down_to(0), &mut named);
+        runs.iter().for_each(|run| _ = checker.release_pages(region, run.clone(), usize::MAX));
+        named
+    }
+
+    /// Takes back the addresses of pages that have been unmapped.
+    pub(crate) fn end_unmapping(
+        &mut self,
+        Place { span, is_kept, .. }: Place,
+    ) -> Option<Box<Named>> {
+        let region = &mut self.regions[span.region];
+        region.pages_mut().end(&span.range());
+        if is_kept {
+            region.vacate(span.range(), &mut self.idle);
+            self.give_back(span, &[span.range()]);
+        }
+        // The pages may have been all that kept a retired heap's region.
+        self.is_retired.then(|| self.after_free(span, Ok(false)))?
+    }
+
+    /// Takes back pages that were named to move, and have not.
+    pub(crate) fn restore_pages(&mut self, Place { span, is_kept, .. }: Place, run: PageRun) {
+        let region = &mut self.regions[span.region];
+        region.pages_mut().end(&span.range());
+        region.pages_mut().add(&span.range(), run.pages.into_iter());
+        self.reserved += span.size;
+        if is_kept {
+            region.vacate(span.range(), &mut self.idle);
+            self.give_back(span, &[]);
+        } else {
+            self.idle.iter_mut().for_each(|idle| idle.add(span.size));
+        }
+        self.backing.keep_candidate();
+    }
+
+    /// Asks the strategy to make a single block's span `size` bytes long. If it does, returns the
+    /// pages to map before [`Self::end_resize`] or [`Self::abort_resize`].
+    pub(crate) fn begin_resize(&mut self, record: SpanRef, size: usize) -> Option<Mapping> {
+        let span = (!self.is_retired).then(|| self.resize_span(record, size))??;
+        let added = span.offset + record.block_size()..span.offset + span.size;
+        if added.is_empty() {
+            return Some(self.begin_mapping(span.region, Ranges::new()));
+        }
+        if self.blocked_until(span.region, added.clone(), None, &mut Tickets::new()).is_some() {
+            self.resize_span(record, record.block_size());
+            return None;
+        }
+        Some(self.begin_mapping(span.region, self.regions[span.region].gaps(&added)))
+    }
+
+    /// Makes a block fill its resized span.
+    pub(crate) fn end_resize(&mut self, record: SpanRef) -> Option<Box<Named>> {
+        let span = record.span();
+        self.backing.map.enter(record, record.block(0).ptr().addr().get(), span.size);
+        self.count_unused(record.block_size());
+        self.count_used(span.size);
+        record.set_size(span.size);
+        self.backing.note_idle();
+        self.after_free(span, Ok(false))
+    }
+
+    /// Gives a block's span its old size, and names the pages that were mapped for the new one.
+    pub(crate) fn abort_resize(&mut self, record: SpanRef, mut mapping: Mapping) -> Named {
+        let region = record.span().region;
+        self.end_mapping(region, &mut mapping, None);
+        self.resize_span(record, record.block_size());
+        self.name_pages(region, &mapping.gaps)
+    }
+
+    /// Asks the strategy, checks its answer, and notes that in the record.
+    fn resize_span(&mut self, record: SpanRef, size: usize) -> Option<Span> {
+        let old = record.span();
+        let new = contain(ErrorKind::Strategy, || self.strategy.resize(old, size)).ok()??;
+        self.vacate(old);
+        let is_sound = (new.region, new.offset) == (old.region, old.offset)
+            && self.regions[old.region].fault(new, SpanRequest::new(size, 1)).is_none();
+        let span = if is_sound { new } else { old };
+        self.occupy(span);
+        record.set_span(span);
+        is_sound.then_some(new)
+    }
+}

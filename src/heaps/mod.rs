@@ -1,0 +1,28 @@
+//! [`Heaps`] owns a sub-pool's spans and the holes between them. A heap is one instance of the
+//! strategy, with the core's own records, against which its answers are checked.
+//!
+//! A heap is single-threaded, and lives behind a lock. It never calls a provider or a stream: it
+//! says what it needs, or what should go, and the sub-pool sees to that once the lock is released.
+
+mod free;
+mod heap;
+mod inspect;
+mod mapping;
+mod occupancy;
+mod owner;
+mod page_table;
+mod parking;
+mod pending;
+mod place;
+mod reclaim;
+mod region;
+mod repetition;
+mod unpooled;
+
+pub(crate) use heap::{Heap, SharedHeap};
+pub(crate) use owner::{Found, Heaps, NewStrategy, Search};
+pub(crate) use place::Need;
+pub(crate) use reclaim::{Named, Round};
+
+#[cfg(all(test, not(loom)))]
+mod tests;

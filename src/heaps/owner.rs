@@ -1,0 +1,302 @@
+//! A sub-pool's heaps, and the search for a span among them.
+//!
+//! Everyone starts in the first heap, which packs best. A thread moves on when it finds that one's
+//! lock taken, and a stream when other streams' pending frees get in its way.
+
+use std::sync::Arc;
+
+use super::heap::{Heap, SharedHeap};
+use super::place::{Need, Outcome};
+use super::unpooled::{NO_HEAP, Unpooled};
+use crate::backing::{Backing, HeldRegion, Release};
+use crate::contract::span::{Effort, SpanRequest};
+use crate::contract::strategy::{Placer, Plan};
+use crate::contract::{PAGE, is_valid_align};
+use crate::error::{Error, ErrorKind, contain};
+use crate::map::{SpanOwner, SpanRef};
+use crate::order::{Ticket, Timeline};
+use crate::sync::atomic::AtomicU8;
+use crate::sync::atomic::Ordering::Relaxed;
+use crate::sync::thread::{self, SLOTS};
+use crate::sync::{Guard, Lock, Mutex, OnceBox, Padded, scaled};
+
+const MAX_HEAPS: usize = scaled(128, 3);
+/// How often a quick search asks the strategy again to get past others' pending frees, and how
+/// often any search asks the device about those.
+const DETOURS: usize = 8;
+/// Only a strategy that gives one span over and over gets this far.
+const ENDLESS: usize = 1 << 20;
+
+pub(crate) type NewStrategy = Box<dyn Fn() -> Box<dyn Placer> + Send + Sync>;
+
+/// A request for a span, and who makes it.
+#[derive(Clone, Copy)]
+pub(crate) struct Search<'a> {
+    pub(crate) request: SpanRequest,
+    /// Who will use the span: this stream, or the CPU and everyone.
+    pub(crate) stream: Option<&'a Timeline>,
+    /// The heap to try first.
+    pub(crate) home: usize,
+    /// Whether the stream may be made to wait for others, on the device.
+    pub(crate) may_wait: bool,
+}
+
+pub(crate) enum Found {
+    /// The span is open. If it is a single block, that is live.
+    Span(SpanRef),
+    /// The heap at this index can serve the request once it has more memory.
+    Needs(usize, Need),
+}
+
+pub(crate) struct Heaps {
+    /// Filled from the front.
+    slots: [OnceBox<Padded<SharedHeap>>; MAX_HEAPS],
+    /// The heap that last served each thread slot. It is at most one past the last.
+    homes: [AtomicU8; SLOTS],
+    /// How many of the first heaps threads spread over.
+    instances: usize,
+    may_park: bool,
+    /// `None` if no pages move.
+    slack: Option<f64>,
+    new_strategy: NewStrategy,
+    pub(super) unpooled: Mutex<Unpooled>,
+    owner: SpanOwner,
+    pub(super) backing: Arc<Backing>,
+}
+
+impl Heaps {
+    pub(crate) fn new(
+        new_strategy: NewStrategy,
+        plan: &Plan,
+        owner: SpanOwner,
+        backing: Arc<Backing>,
+    ) -> Self {
+        Self {
+            slots: std::array::from_fn(|_| OnceBox::default()),
+            homes: std::array::from_fn(|_| AtomicU8::new(0)),
+            instances: plan.instances.clamp(1, MAX_HEAPS),
+            // A cache limit must see memory become idle.
+            may_park: plan.may_park && backing.budget().settings.cache_limit.is_none(),
+            slack: plan.slack.filter(|_| backing.has_page_handles()),
+            new_strategy,
+            unpooled: Mutex::default(),
+            owner,
+            backing,
+        }
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &SharedHeap> {
+        self.slots.iter().map_while(|slot| slot.get()).map(|heap| &heap.0)
+    }
+
+    /// The heap at `index`, which exists.
+    #[inline]
+    pub(crate) fn get(&self, index: usize) -> &SharedHeap {
+        self.slots[index].get().expect("the heap exists")
+    }
+
+    /// The heap at `index`, which is at most one past the last.
+    pub(crate) fn get_or_add(&self, index: usize) -> Result<&SharedHeap, Error> {
+        if let Some(heap) = self.slots[index].get() {
+            return Ok(heap);
+        }
+        let strategy = contain(ErrorKind::Strategy, &self.new_strategy)?;
+        let heap = Heap::new(strategy, self.may_park, index, self.owner, self.backing.clone());
+        Ok(self.slots[index].set(Box::new(Padded(Lock::new(heap)))))
+    }
+
+    pub(crate) fn thread_home(&self) -> usize {
+        self.homes[thread::claim_slot()].load(Relaxed).into()
+    }
+
+    /// Makes the heap at `index` the one that this thread tries first.
+    pub(crate) fn set_thread_home(&self, index: usize) {
+        self.homes[thread::claim_slot()].store(index as u8, Relaxed);
+    }
+
+    /// Notes that a stream, which has got as far as `ticket`, now tries the heap at `index` first.
+    pub(crate) fn welcome(&self, index: usize, ticket: Ticket) {
+        self.get(index).lock().newcomer = Some(ticket);
+    }
+
+    /// Serves a size of at most 4 TiB from this thread's heap, if that takes no search.
+    #[inline(always)]
+    pub(crate) fn place_for_thread(
+        &self,
+        size: usize,
+        align: usize,
+    ) -> Result<Option<SpanRef>, Error> {
+        let home = usize::from(self.homes[thread::slot()].load(Relaxed));
+        let Some(heap) = self.slots.get(home).and_then(OnceBox::get) else { return Ok(None) };
+        match heap.try_lock() {
+            Some(heap) => place_at_once(heap, size, align, None),
+            None => self.move_on(home, size, align),
+        }
+    }
+
+    /// Another thread has this one's heap, so it takes the next. Only the slow path makes one.
+    #[cold]
+    fn move_on(&self, from: usize, size: usize, align: usize) -> Result<Option<SpanRef>, Error> {
+        let index = if from < self.instances { (from + 1) % self.instances } else { from };
+        self.set_thread_home(index);
+        self.slots[index]
+            .get()
+            .map_or(Ok(None), |heap| place_at_once(heap.lock(), size, align, None))
+    }
+
+    /// The same from the heap of a stream, which exists.
+    #[inline(always)]
+    pub(crate) fn place_for_stream(
+        &self,
+        (size, align): (usize, usize),
+        stream: &Timeline,
+        home: usize,
+    ) -> Result<Option<SpanRef>, Error> {
+        place_at_once(self.get(home).lock(), size, align, Some(stream))
+    }
+
+    /// Looks for a span in each heap. A search that may grow always finds something.
+    pub(crate) fn find(&self, search: Search<'_>) -> Result<Option<Found>, Error> {
+        let Search { request, home, .. } = search;
+        let detours = match request.effort {
+            Effort::LastTry => ENDLESS,
+            // A search costs little beside a provider call, and less beside a large one.
+            Effort::Thorough if !request.may_grow => (256 + request.size / PAGE).min(ENDLESS),
+            _ => DETOURS,
+        };
+        self.get_or_add(home)?;
+        // To grow, a new heap will do if all the others are blocked.
+        let count = (self.iter().count() + usize::from(request.may_grow)).min(MAX_HEAPS);
+        for index in std::iter::once(home).chain((0..count).filter(|&index| index != home)) {
+            if let Some(found) = self.try_heap(index, search, detours)? {
+                return Ok(Some(found));
+            }
+        }
+        if request.may_grow { self.try_heap(home, search, ENDLESS) } else { Ok(None) }
+    }
+
+    fn try_heap(
+        &self,
+        index: usize,
+        Search { request, stream, home, may_wait }: Search<'_>,
+        most_detours: usize,
+    ) -> Result<Option<Found>, Error> {
+        // A visitor leaves a heap to the threads and streams that are busy in it.
+        let is_visitor = index != home && !request.is_last_try();
+        let (heap, waiter) = (self.get_or_add(index)?, stream.filter(|_| may_wait && !is_visitor));
+        let pass = |ticket: &Ticket| self.backing.budget().pass(ticket, waiter);
+        let (mut polls, mut detours) = (0..DETOURS, 0);
+        loop {
+            let locked =
+                if is_visitor && !request.may_grow { heap.try_lock() } else { Some(heap.lock()) };
+            let Some(mut locked) = locked else { return Ok(None) };
+            let residents = is_visitor.then(|| locked.residents(stream));
+            let (outcome, is_turned_away) = match residents.filter(|tickets| !tickets.is_empty()) {
+                Some(residents) => (Outcome::Blocked(residents), true),
+                None => (locked.place(request, stream, detours)?, false),
+            };
+            drop(locked);
+            let Outcome::Blocked(tickets) = outcome else { return Ok(found(index, outcome)) };
+            let is_cleared = !tickets.is_empty()
+                && polls.next().is_some()
+                && match detours {
+                    0 => tickets.iter().all(pass),
+                    _ => tickets.iter().filter(|ticket| pass(ticket)).count() > 0,
+                };
+            if !is_cleared && (is_turned_away || std::mem::replace(&mut detours, most_detours) > 0)
+            {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// Gives the heap at `index` the region that it needs. If its strategy misplaces the span, the
+    /// region is named for release instead.
+    pub(crate) fn add_region(
+        &self,
+        index: usize,
+        held: HeldRegion,
+        request: SpanRequest,
+    ) -> Result<Found, (Error, Box<Release>)> {
+        let outcome = self.get(index).lock().add_region(held, request)?;
+        Ok(found(index, outcome).expect("nothing is in the way in a new region"))
+    }
+
+    /// How many of the `missing` bytes under a span in the heap at `index` should be pages that
+    /// move. The rest may be new.
+    pub(crate) fn bytes_to_move(
+        &self,
+        index: usize,
+        request: SpanRequest,
+        missing: usize,
+    ) -> usize {
+        let Some(slack) = self.slack else { return 0 };
+        let (heap, backing) = (&mut *self.get(index).lock(), &self.backing);
+        let beyond =
+            |room: usize| missing.saturating_sub(room / backing.page_size() * backing.page_size());
+        let used = &backing.account().own.used;
+        let soon = (heap.used.unpublished() + request.size).saturating_add_signed(used.now());
+        let allowed = (used.peak().max(soon) as f64 * (1.0 + slack)) as usize;
+        let for_slack = beyond(allowed.saturating_sub(backing.account().reserved()));
+        let for_limit = beyond(backing.budget().room());
+        if request.is_last_try() {
+            missing
+        } else if for_slack <= for_limit
+            // Use is steady with sizes that come at random, which would move pages for good.
+            || heap.parking.is_active()
+            || heap.repetition.note(request.size, heap.in_use)
+        {
+            for_limit
+        } else {
+            for_slack
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_unpooled(span: SpanRef) -> bool {
+        span.heap() == NO_HEAP
+    }
+
+    /// Makes the first `size` bytes of `held` a live block that is in no heap.
+    #[inline]
+    pub(crate) fn open_unpooled(&self, held: HeldRegion, size: usize) -> SpanRef {
+        self.unpooled.lock().open(held, size, self.owner, &self.backing)
+    }
+
+    /// Names the region of such a block, which no longer counts as used.
+    #[inline]
+    pub(crate) fn close_unpooled(&self, record: SpanRef) -> Release {
+        self.unpooled.lock().close(record, &self.backing)
+    }
+
+    /// For each heap, the latest ticket of each stream that has pending frees in it.
+    pub(crate) fn tickets(&self) -> Vec<Ticket> {
+        self.iter().flat_map(|heap| heap.lock().tickets().cloned().collect::<Vec<_>>()).collect()
+    }
+
+    /// From now on, places nothing, and names memory as soon as it is idle.
+    pub(crate) fn retire(&self) {
+        self.iter().for_each(|heap| heap.lock().retire());
+    }
+}
+
+#[inline(always)]
+fn place_at_once(
+    mut heap: Guard<'_, Heap>,
+    size: usize,
+    align: usize,
+    stream: Option<&Timeline>,
+) -> Result<Option<SpanRef>, Error> {
+    match heap.reuse_parked(size, align) {
+        None if is_valid_align(align) => heap.place_at_once(SpanRequest::new(size, align), stream),
+        parked => Ok(parked),
+    }
+}
+
+fn found(index: usize, outcome: Outcome) -> Option<Found> {
+    match outcome {
+        Outcome::Placed(span) => Some(Found::Span(span)),
+        Outcome::Needs(need) => Some(Found::Needs(index, need)),
+        Outcome::Full | Outcome::Blocked(_) => None,
+    }
+}

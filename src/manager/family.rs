@@ -1,0 +1,72 @@
+//! The sub-pools of one manager, or of one registry.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::sync::{Arc, Weak};
+
+use crate::backing::{Budget, Settings};
+use crate::map::Tag;
+use crate::pool::{Pool, Stats};
+use crate::sync::{Mutex, push_pruning};
+
+/// A value as a tag. One that is a tag already stays as it is.
+pub(super) fn into_tag(value: impl Any + Send + Sync) -> Tag {
+    let tag: Tag = Arc::new(value);
+    tag.downcast_ref::<Tag>().cloned().unwrap_or(tag)
+}
+
+/// A list of sub-pools that does not keep them alive.
+#[derive(Default)]
+pub(super) struct Roster(Mutex<VecDeque<Weak<Pool>>>);
+
+impl Roster {
+    pub(super) fn add(&self, pool: &Arc<Pool>) {
+        push_pruning(&mut self.0.lock(), Arc::downgrade(pool), |pool| pool.strong_count() > 0);
+    }
+
+    pub(super) fn members(&self) -> Vec<Arc<Pool>> {
+        self.0.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+}
+
+/// What the sub-pools of one manager share. Retired ones stay members while they have memory.
+pub(super) struct Family {
+    pub(super) budget: Arc<Budget>,
+    pub(super) pools: Roster,
+    /// Held while the sub-pools' copies are brought into line.
+    tag: Mutex<Option<Tag>>,
+}
+
+impl Family {
+    pub(super) fn new(settings: Settings, tag: Option<Tag>) -> Self {
+        Self {
+            budget: Arc::new(Budget::new(settings)),
+            pools: Roster::default(),
+            tag: Mutex::new(tag),
+        }
+    }
+
+    pub(super) fn enrol(&self, pool: &Arc<Pool>) {
+        let tag = self.tag.lock();
+        let _nothing_yet = pool.show_tag(tag.clone());
+        self.pools.add(pool);
+    }
+
+    pub(super) fn stats(&self) -> Stats {
+        Stats::of(&self.budget.totals, self.pools.members().iter().map(|pool| &**pool))
+    }
+
+    pub(super) fn tag(&self) -> Option<Tag> {
+        self.tag.lock().clone()
+    }
+
+    pub(super) fn replace_tag(&self, new: Option<Tag>) -> Option<Tag> {
+        let mut tag = self.tag.lock();
+        let pools = self.pools.members();
+        let _dropped_after_the_lock: Vec<_> =
+            pools.iter().map(|pool| pool.show_tag(new.clone())).collect();
+        let old = std::mem::replace(&mut *tag, new);
+        drop(tag);
+        old
+    }
+}

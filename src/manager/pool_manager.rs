@@ -1,0 +1,360 @@
+//! The manager: from a key to its sub-pool, and the calls that concern them all.
+
+use std::any::Any;
+use std::fmt;
+use std::hash::Hash;
+use std::marker::PhantomData;
+use std::num::NonZero;
+use std::panic::{RefUnwindSafe, UnwindSafe};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::allocator::PoolAllocator;
+use super::block::Block;
+use super::family::{Family, into_tag};
+use super::handle::SubPoolHandle;
+use super::keys::KeyTable;
+use super::log::Log;
+use super::lookup::{Lookup, ManagerId};
+use super::registry::Registry;
+use super::snapshot::{Leak, Report, SubPoolSnapshot};
+use crate::contract::provider::Provider;
+use crate::contract::strategy::Strategy;
+use crate::contract::stream::Fence;
+use crate::error::Error;
+use crate::map::{AddressMap, Identity, Tag};
+use crate::order::StreamHandle;
+use crate::pool::{Blueprint, Observer, Pool, Request, Scope, Stats};
+
+/// The user's mapping, given the manager's largest pooled size.
+pub(super) type Mapping<K> =
+    Box<dyn Fn(&K, Option<usize>) -> Result<Blueprint, Error> + Send + Sync>;
+
+/// What can be a manager's key: any type with these traits.
+pub trait Key: Hash + Eq + Clone + Send + Sync + 'static {}
+
+impl<K: Hash + Eq + Clone + Send + Sync + 'static> Key for K {}
+
+/// A set of sub-pools, one for each key `K`, that place blocks with the strategy `S` in memory from
+/// providers `P`.
+///
+/// Any thread may call it. Clones are the same manager, and its memory goes once the last clone,
+/// handle and block have gone. See the [crate's documentation](crate) for an example.
+///
+/// Drop never waits, so memory with a free still pending outlives it. That goes when the stream is
+/// next synchronised, or in [`Registry::maintain`]; if neither happens, it is never released. To be
+/// sure, end with [`close`](Self::close).
+pub struct PoolManager<K, S, P> {
+    inner: Arc<Inner<K, S, P>>,
+    /// The registry's, one load closer.
+    map: Arc<AddressMap>,
+}
+
+struct Inner<K, S, P> {
+    keys: KeyTable<K>,
+    id: NonZero<u64>,
+    registry: Registry,
+    family: Family,
+    mapping: Mapping<K>,
+    log: Option<Arc<Log>>,
+    types: PhantomData<fn() -> (S, P)>,
+}
+
+impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
+    /// Allocates an owned block of at least `size` bytes, at a multiple of `align`.
+    ///
+    /// # Errors
+    ///
+    /// A size of zero, an alignment that is not a power of two up to 1 GiB, the mapping's refusal,
+    /// or no memory even after all that was idle has been taken back. A failure leaks nothing.
+    #[inline]
+    pub fn allocate(&self, key: &K, size: usize, align: usize) -> Result<Block, Error> {
+        self.allocate_cached(key, size, align)
+            .map_or_else(|| self.allocate_uncached(key, size, align), Ok)
+    }
+
+    #[inline(always)]
+    fn allocate_cached(&self, key: &K, size: usize, align: usize) -> Option<Block> {
+        self.inner
+            .keys
+            .peek_at_once(key, |handle| handle.pool().caches.allocate_at_once(size, align))
+            .map(Block)
+    }
+
+    #[inline(never)]
+    fn allocate_uncached(&self, key: &K, size: usize, align: usize) -> Result<Block, Error> {
+        let ready = self
+            .inner
+            .keys
+            .peek(key, |handle| handle.pool().allocate_ready(size, align).transpose());
+        ready
+            .unwrap_or_else(|| {
+                self.sub_pool(key)?.pool().allocate_slowly(&Request { size, align, stream: None })
+            })
+            .map(Block)
+    }
+
+    /// Like [`allocate`](Self::allocate), for callers who come back with the bare pointer.
+    #[inline]
+    pub fn allocate_raw(&self, key: &K, size: usize, align: usize) -> Result<NonNull<u8>, Error> {
+        match self.allocate_cached(key, size, align) {
+            Some(block) => Ok(block.into_raw()),
+            None => self.allocate_uncached(key, size, align).map(Block::into_raw),
+        }
+    }
+
+    /// Allocates a block that work submitted to `stream` from now on may use.
+    ///
+    /// Earlier work on the stream may still be using it, so the CPU and other streams must order
+    /// themselves after this point first.
+    pub fn allocate_async(
+        &self,
+        key: &K,
+        size: usize,
+        align: usize,
+        stream: &StreamHandle,
+    ) -> Result<NonNull<u8>, Error> {
+        self.sub_pool(key)?.allocate_async(size, align, stream)
+    }
+
+    /// A handle to the sub-pool of `key`, which is made if need be.
+    #[inline]
+    pub fn sub_pool(&self, key: &K) -> Result<SubPoolHandle, Error> {
+        self.inner.keys.get_or_make(key, |key| self.make_sub_pool(key))
+    }
+
+    fn make_sub_pool(&self, key: &Arc<K>) -> Result<SubPoolHandle, Error> {
+        let Inner { id, registry, family, mapping, log, .. } = &*self.inner;
+        family.budget.check_open()?;
+        let mut blueprint = mapping(key, family.budget.settings.largest_pooled)?;
+        blueprint.observers.extend(log.clone().map(|log| log as Arc<dyn Observer>));
+        let identity = Identity {
+            key: key.clone(),
+            tag: None,
+            manager: Arc::downgrade(&self.inner) as _,
+            manager_id: *id,
+            memory_type: blueprint.capabilities.memory_type(),
+            device: blueprint.capabilities.device(),
+        };
+        let pool = registry.add_pool(blueprint, identity, family.budget.clone())?;
+        family.enrol(&pool);
+        Ok(SubPoolHandle::new(pool))
+    }
+
+    /// The sub-pool of `key` as a Rust allocator. Refused as
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) unless the CPU may read and write its memory.
+    pub fn allocator(&self, key: &K) -> Result<PoolAllocator, Error> {
+        self.sub_pool(key)?.allocator()
+    }
+
+    /// Retires the sub-pool of `key`, as when a context goes away, and returns whether there was one.
+    ///
+    /// Its idle memory goes now. Live blocks and handles stay valid, and its provider is dropped
+    /// after the last of them. Using the key again runs the mapping again.
+    pub fn remove(&self, key: &K) -> Result<bool, Error> {
+        self.inner.keys.remove(key).map_or(Ok(false), |handle| handle.pool().trim(0).map(|()| true))
+    }
+
+    /// The counters of the sub-pool of `key`, if it has one.
+    pub fn key_stats(&self, key: &K) -> Option<Stats> {
+        self.inner.keys.get(key).map(|handle| handle.stats())
+    }
+
+    /// Every sub-pool, with its regions and live blocks. Exact whenever no call is in flight.
+    pub fn snapshot(&self) -> Vec<SubPoolSnapshot<K>> {
+        self.pools().iter().map(SubPoolSnapshot::of).collect()
+    }
+
+    /// Waits for pending frees, releases what is idle, and reports live blocks and errors.
+    ///
+    /// It is final: from then on, every clone and handle refuses to allocate. The live blocks stay
+    /// valid, and their memory goes back as they are freed.
+    pub fn close(self) -> Report<K> {
+        let budget = &self.inner.family.budget;
+        budget.close();
+        let closing: Vec<_> = self.pools().iter().flat_map(|pool| pool.close()).collect();
+        let mut errors = [budget.take_unreported(), closing].concat();
+        errors.extend(self.flush_log().err());
+        let leaks =
+            self.snapshot().into_iter().flat_map(|SubPoolSnapshot { key, regions, .. }| {
+                regions
+                    .into_iter()
+                    .flat_map(|region| region.blocks)
+                    .map(move |block| Leak { key: key.clone(), block })
+            });
+        Report { leaks: leaks.collect(), errors }
+    }
+}
+
+impl<K, S, P> PoolManager<K, S, P> {
+    pub(super) fn new(
+        family: Family,
+        registry: Registry,
+        mapping: Mapping<K>,
+        log: Option<Arc<Log>>,
+    ) -> Self
+    where
+        K: Key,
+    {
+        let (keys, id, types) = (KeyTable::new(), family.budget.id, PhantomData);
+        Self::from_inner(Arc::new(Inner { keys, id, registry, family, mapping, log, types }))
+    }
+
+    fn from_inner(inner: Arc<Inner<K, S, P>>) -> Self {
+        Self { map: inner.registry.map.clone(), inner }
+    }
+
+    #[inline]
+    fn scope(&self) -> Scope<'_> {
+        Scope { map: &self.map, manager: Some(self.inner.id) }
+    }
+
+    pub(crate) fn pools(&self) -> Vec<Arc<Pool>> {
+        self.inner.family.pools.members()
+    }
+
+    fn flush_log(&self) -> Result<(), Error> {
+        self.inner.log.as_ref().map_or(Ok(()), |log| log.flush())
+    }
+
+    /// Frees a block, on any thread.
+    ///
+    /// # Errors
+    ///
+    /// A foreign, interior, wrong-manager or already freed pointer is
+    /// [`InvalidPointer`](crate::ErrorKind::InvalidPointer), and changes nothing. After any other
+    /// error the block is freed, but memory that should have gone back to the provider has not.
+    ///
+    /// # Safety
+    ///
+    /// If a live block starts at `ptr`, it is the caller's to free: no [`Block`] or collection owns
+    /// it, and all work on it is done. (A stale pointer cannot be told from a good one once its
+    /// address has been handed out again.)
+    #[inline]
+    pub unsafe fn free(&self, ptr: NonNull<u8>) -> Result<(), Error> {
+        self.scope().free(ptr)
+    }
+
+    /// Frees a block once the work now on `stream` is done. That stream can reuse it at once.
+    ///
+    /// # Errors
+    ///
+    /// As for [`free`](Self::free). [`Unsupported`](crate::ErrorKind::Unsupported) changes nothing
+    /// either. If one of the stream's fences has failed, the block is freed into quarantine.
+    ///
+    /// # Safety
+    ///
+    /// As for [`free`](Self::free), except that work on the block may still be queued, as long as
+    /// `stream` is ordered after all of it.
+    pub unsafe fn free_async(&self, ptr: NonNull<u8>, stream: &StreamHandle) -> Result<(), Error> {
+        self.scope().free_on(ptr, &stream.timeline, None)
+    }
+
+    /// Frees a block once all of `fences` have completed: for out-of-order queues, and blocks that
+    /// several streams use.
+    ///
+    /// # Safety
+    ///
+    /// As for [`free`](Self::free), except that work on the block may still be queued, as long as
+    /// the fences cover all of it.
+    pub unsafe fn free_after(
+        &self,
+        ptr: NonNull<u8>,
+        fences: impl IntoIterator<Item = Box<dyn Fence>>,
+    ) -> Result<(), Error> {
+        self.scope().free_after(ptr, fences.into_iter().collect())
+    }
+
+    /// The id that lookup reports for this manager's blocks.
+    pub fn id(&self) -> ManagerId {
+        ManagerId(self.inner.id)
+    }
+
+    /// The manager's registry, for [`lookup`](Registry::lookup).
+    pub fn registry(&self) -> &Registry {
+        &self.inner.registry
+    }
+
+    /// The counters over all keys, retired ones included.
+    pub fn stats(&self) -> Stats {
+        self.inner.family.stats()
+    }
+
+    /// Releases idle memory, in every thread's cache and under every key, as far as it can without
+    /// leaving fewer than `keep` bytes reserved. It ignores the release threshold, and does not wait
+    /// for pending frees.
+    pub fn trim(&self, keep: usize) -> Result<(), Error> {
+        self.pools().iter().map(|pool| pool.trim(keep)).fold(Ok(()), Result::and)
+    }
+
+    /// Does what a background thread would: takes back what idle threads have cached and what
+    /// streams have finished with, and lets the strategy release memory that has been idle too long.
+    pub fn maintain(&self) -> Result<(), Error> {
+        self.pools().iter().map(|pool| pool.maintain()).fold(self.flush_log(), Result::and)
+    }
+
+    /// The [release threshold](Builder::release_threshold).
+    pub fn release_threshold(&self) -> usize {
+        self.inner.family.budget.threshold()
+    }
+
+    /// Raises the release threshold to `bytes`. A lower value does nothing.
+    pub fn raise_release_threshold(&self, bytes: usize) {
+        self.inner.family.budget.raise_threshold(bytes);
+    }
+
+    /// The tag.
+    pub fn tag(&self) -> Option<Tag> {
+        self.inner.family.tag()
+    }
+
+    /// Replaces the [tag](Builder::tag), and returns the old one. Earlier lookups keep the one that
+    /// they saw.
+    pub fn set_tag(&self, tag: impl Any + Send + Sync) -> Option<Tag> {
+        self.inner.family.replace_tag(Some(into_tag(tag)))
+    }
+
+    /// Removes the tag, and returns it.
+    pub fn take_tag(&self) -> Option<Tag> {
+        self.inner.family.replace_tag(None)
+    }
+
+    /// Makes no provider or fence call ever again, for a driver that is already unloaded.
+    ///
+    /// Blocks can still be freed. The providers are never dropped, and neither are the sub-pools
+    /// that have frees pending. A [`StreamHandle`] calls its driver when dropped, so forget those.
+    pub fn abandon(self) {
+        self.inner.family.budget.abandon();
+    }
+}
+
+impl<K, S, P> Clone for PoolManager<K, S, P> {
+    fn clone(&self) -> Self {
+        Self::from_inner(self.inner.clone())
+    }
+}
+
+impl<K, S, P> fmt::Debug for PoolManager<K, S, P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PoolManager")
+            .field("id", &self.id())
+            .field("stats", &self.stats())
+            .finish_non_exhaustive()
+    }
+}
+
+// A panic in a user's code never leaves a manager's records half updated.
+impl<K, S, P> UnwindSafe for PoolManager<K, S, P> {}
+impl<K, S, P> RefUnwindSafe for PoolManager<K, S, P> {}
+
+impl Lookup {
+    /// The block's manager, if it has this type and has not been dropped.
+    pub fn manager<K, S, P>(&self) -> Option<PoolManager<K, S, P>>
+    where
+        K: Send + Sync + 'static,
+        S: 'static,
+        P: 'static,
+    {
+        self.label.manager.upgrade()?.downcast().ok().map(PoolManager::from_inner)
+    }
+}

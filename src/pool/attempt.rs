@@ -1,0 +1,132 @@
+//! One try at a request: on one route, and with one degree of effort.
+
+use std::sync::Arc;
+
+use super::grow::Grower;
+use super::request::{Request, Route};
+use super::room::Shortage;
+use super::state::Pool;
+use crate::caches::{Cache, EmptySlabs};
+use crate::contract::span::{Effort, SpanRequest};
+use crate::deferred::Wanted;
+use crate::error::Error;
+use crate::heaps::Search;
+use crate::map::{BlockRef, Class, SpanRef};
+use crate::order::{Ticket, Timeline};
+
+/// How far a try may go.
+#[derive(Clone, Copy)]
+pub(super) struct Attempt<'a> {
+    pub(super) effort: Effort,
+    pub(super) may_grow: bool,
+    /// Whether a stream may be made to wait for others, on the device.
+    pub(super) may_wait: bool,
+    /// With this, growth makes room, and any thread's slab may serve.
+    pub(super) shortage: Option<&'a Shortage<'a>>,
+}
+
+impl Pool {
+    /// `None` if the request needs more than `attempt` allows.
+    pub(super) fn attempt(
+        &self,
+        request: &Request<'_>,
+        route: &Route,
+        attempt: Attempt<'_>,
+    ) -> Result<Option<BlockRef>, Error> {
+        let shaped =
+            |shape| SpanRequest { effort: attempt.effort, may_grow: attempt.may_grow, ..shape };
+        let lend = |wanted| {
+            let stream = request.timeline()?;
+            self.deferred.lock().lend(stream, wanted)
+        };
+        match *route {
+            Route::Slab(class, shape) => {
+                let cache = self.caches.attach().ok_or_else(Error::closed)?;
+                let refill = || self.refill(cache, class, attempt.shortage.is_some());
+                if !attempt.may_grow
+                    && let Some(block) = lend(Wanted::OfSlab(class)).or_else(refill)
+                {
+                    return Ok(Some(block));
+                }
+                let slab = self.find_span(shaped(shape), request.stream, attempt)?;
+                Ok(slab.and_then(|slab| self.install(cache, slab, class, request.stream)))
+            }
+            Route::Span => {
+                let span = self.find_span(shaped(request.alone()), request.stream, attempt)?;
+                Ok(span.map(|span| span.block(0)))
+            }
+            Route::Unpooled if attempt.may_grow => {
+                let SpanRequest { size, align, .. } = request.alone();
+                let held = self.get_region(size, align, attempt.shortage)?;
+                Ok(Some(self.heaps.open_unpooled(held, size).block(0)))
+            }
+            Route::Unpooled => Ok(lend(Wanted::Unpooled(shaped(request.alone())))),
+        }
+    }
+
+    fn refill(&self, cache: &Cache, class: Class, from_anyone: bool) -> Option<BlockRef> {
+        let busy = self.caches.may_find_empty_slabs(cache).then(|| self.backing.busy());
+        let mut empty = EmptySlabs::new();
+        let block = self.caches.refill(cache, class, from_anyone, &mut empty);
+        if !empty.is_empty() {
+            self.budget().note(self.return_slabs(empty));
+            busy.inspect(|busy| busy.announce());
+        }
+        block
+    }
+
+    /// Opens a span in some heap, which the caller then tries first.
+    fn find_span(
+        &self,
+        request: SpanRequest,
+        stream: Option<&Arc<Timeline>>,
+        Attempt { may_wait, shortage, .. }: Attempt<'_>,
+    ) -> Result<Option<SpanRef>, Error> {
+        let home = match stream {
+            Some(stream) => *self.deferred.lock().home(stream),
+            None => self.heaps.thread_home(),
+        };
+        let search = Search { request, stream: stream.map(|stream| &**stream), home, may_wait };
+        let Some(found) = self.heaps.find(search)? else { return Ok(None) };
+        let span = self.complete(found, &Grower { request, stream, may_wait, shortage })?;
+        match stream {
+            _ if span.heap() == home => {}
+            Some(stream) => {
+                *self.deferred.lock().home(stream) = span.heap();
+                self.heaps.welcome(span.heap(), Ticket::for_work_so_far(stream));
+            }
+            None => self.heaps.set_thread_home(span.heap()),
+        }
+        Ok(Some(span))
+    }
+
+    /// Gives a new slab to `cache`, and returns one of its blocks. Those that lie in pending memory
+    /// are only for `stream`, so they go to its lane.
+    fn install(
+        &self,
+        cache: &Cache,
+        slab: SpanRef,
+        class: Class,
+        stream: Option<&Arc<Timeline>>,
+    ) -> Option<BlockRef> {
+        let Some(stream) = stream else {
+            let mut cache = cache.lock();
+            cache.install(slab, class, |_| true);
+            return cache.allocate(class);
+        };
+        let pending = self.heaps.get(slab.heap()).lock().pending_under(slab.span());
+        let is_pending = |block: BlockRef| {
+            let first = pending.partition_point(|range| range.end <= block.offset());
+            pending.get(first).is_some_and(|range| range.start < block.offset() + slab.block_size())
+        };
+        cache.lock().install(slab, class, |block| block.index > 0 && !is_pending(block));
+
+        let epoch = if pending.is_empty() { 0 } else { stream.epoch_now() };
+        let others = slab.blocks().rev().filter(|&block| block.index > 0 && is_pending(block));
+        let (mut lanes, first) = (self.deferred.lock(), slab.block(0));
+        if epoch > 0 {
+            lanes.put_back(stream, others.map(|block| (block, epoch)));
+        }
+        Some(lanes.hand_out((first, if is_pending(first) { epoch } else { 0 }), stream))
+    }
+}

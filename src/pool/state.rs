@@ -1,0 +1,144 @@
+//! What a sub-pool is made of, and how long it lives.
+//!
+//! A sub-pool holds an `Arc` of itself until it is retired and has given all its memory back, so a
+//! live block keeps it alive and needs no count of its own. A free that has put its block back
+//! may touch the sub-pool no further, unless it has taken an `Arc` first.
+
+use std::num::NonZero;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+
+use super::observer::{Observer, Observers};
+use crate::backing::{Backing, Budget, Group};
+use crate::caches::{Classes, ThreadCaches};
+use crate::contract::MAX_SIZE;
+use crate::contract::capabilities::Capabilities;
+use crate::contract::provider::Provider;
+use crate::contract::strategy::Plan;
+use crate::deferred::DeferredFrees;
+use crate::error::Error;
+use crate::heaps::{Heaps, NewStrategy};
+use crate::map::{AddressMap, Identity, OldLabel, OwnedLabelSet, SpanOwner, Tag};
+use crate::sync::Mutex;
+
+/// What a mapping decides about a sub-pool.
+pub(crate) struct Blueprint {
+    pub(crate) provider: Arc<dyn Provider>,
+    /// Valid.
+    pub(crate) capabilities: Capabilities,
+    pub(crate) plan: Plan,
+    pub(crate) new_strategy: NewStrategy,
+    pub(crate) observers: Vec<Arc<dyn Observer>>,
+}
+
+pub(crate) struct Pool {
+    pub(crate) caches: ThreadCaches,
+    pub(crate) deferred: DeferredFrees,
+    pub(crate) heaps: Heaps,
+    pub(crate) backing: Arc<Backing>,
+    pub(crate) manager_id: NonZero<u64>,
+    pub(super) largest_pooled: usize,
+    /// The sizes that a heap may serve at once: those that are pooled, and too large for any slab.
+    pub(super) span_sizes: Range<usize>,
+    pub(super) observers: Observers,
+    identity: Mutex<Identity>,
+    labels: OwnedLabelSet,
+    this: Weak<Pool>,
+    life: Mutex<Life>,
+}
+
+#[derive(Default)]
+struct Life {
+    is_retired: bool,
+    keep_alive: Option<Arc<Pool>>,
+}
+
+impl Pool {
+    /// Makes a sub-pool in `map`, on the device whose group is `device`. It lives until it is retired.
+    pub(crate) fn new(
+        blueprint: Blueprint,
+        identity: Identity,
+        budget: Arc<Budget>,
+        (map, device): (Arc<AddressMap>, Arc<Group>),
+    ) -> Result<Arc<Self>, Error> {
+        let Blueprint { provider, capabilities, mut plan, new_strategy, observers } = blueprint;
+        let (classes, observers) = (Classes::new(&plan)?, Observers::new(observers));
+        let has_fast_paths = !observers.see_calls;
+        plan.may_park &= has_fast_paths;
+        let largest_pooled = plan.largest_pooled.min(MAX_SIZE);
+        let largest_class = plan.classes.last().map_or(0, |&(block, _)| block);
+        let pool = Arc::new_cyclic(|this: &Weak<Self>| {
+            let (labels, manager_id) = (map.new_label_set(), budget.id);
+            let owner = SpanOwner {
+                manager: manager_id.get(),
+                pool: this.as_ptr().cast(),
+                label_set: labels.as_ptr(),
+            };
+            let backing =
+                Arc::new(Backing::new((provider, capabilities), map, budget, device, this.clone()));
+            Self {
+                caches: ThreadCaches::new(classes, backing.clone(), has_fast_paths, this.clone()),
+                deferred: DeferredFrees::new(backing.clone(), this.clone()),
+                heaps: Heaps::new(new_strategy, &plan, owner, backing.clone()),
+                backing,
+                manager_id,
+                largest_pooled,
+                span_sizes: if has_fast_paths {
+                    largest_class + 1..largest_pooled + 1
+                } else {
+                    0..0
+                },
+                observers,
+                identity: Mutex::new(identity),
+                labels,
+                this: this.clone(),
+                life: Mutex::default(),
+            }
+        });
+        pool.heaps.get_or_add(0)?;
+        pool.life.lock().keep_alive = Some(pool.clone());
+        Ok(pool)
+    }
+
+    #[inline]
+    pub(crate) fn budget(&self) -> &Budget {
+        self.backing.budget()
+    }
+
+    pub(crate) fn identity(&self) -> Identity {
+        self.identity.lock().clone()
+    }
+
+    /// Shows `tag` in lookups. Returns what may hold the old one, to be dropped under no lock.
+    pub(crate) fn show_tag(&self, tag: Option<Tag>) -> (Option<Tag>, Vec<OldLabel>) {
+        let mut identity = self.identity.lock();
+        (std::mem::replace(&mut identity.tag, tag), self.labels.show(identity.clone()))
+    }
+
+    /// Whether it will never allocate again.
+    pub(super) fn is_shut(&self) -> bool {
+        self.life.lock().is_retired || self.budget().check_open().is_err()
+    }
+
+    /// Lets the sub-pool go as soon as it holds no memory. The caller has an `Arc`.
+    pub(super) fn end_when_spent(&self) {
+        self.life.lock().is_retired = true;
+        self.end_if_spent();
+    }
+
+    /// The caller has an `Arc`.
+    #[inline]
+    pub(super) fn end_if_spent(&self) {
+        if !self.backing.has_regions() {
+            let mut life = self.life.lock();
+            if life.is_retired && !self.backing.has_regions() {
+                life.keep_alive = None;
+            }
+        }
+    }
+
+    /// An `Arc` of a sub-pool that the caller keeps alive some other way for now.
+    pub(super) fn pin(&self) -> Arc<Self> {
+        self.this.upgrade().expect("a sub-pool lives while it holds memory")
+    }
+}

@@ -1,0 +1,188 @@
+//! The arena: its size classes, how it grows, and what it keeps.
+
+use std::ops::Range;
+
+use super::config::ArenaConfig;
+use super::decay::Decay;
+use super::extents::Id;
+use super::space::Space;
+use crate::placement::{Cause, Growth, PAGE, Placement, Plan, Reclaim, Region, Span, SpanRequest};
+use crate::strategies::common::{check_power_of_two, slab_for};
+use crate::{Capabilities, Error, ErrorKind, Strategy, VirtualMemory};
+
+const SLAB: usize = 64 << 10;
+/// Larger blocks are whole pages, and have an extent each.
+const LARGEST_CLASS: usize = 32 << 10;
+const SMALLEST_REGION: usize = 2 << 20;
+
+/// A span's token is its extent's id and these flags: it is in the space for small spans; it is
+/// pages on their way out, and no block.
+const SMALL: usize = 1 << 32;
+const LEAVING: usize = 1 << 33;
+
+/// Best fit with splitting and merging, after jemalloc.
+///
+/// Blocks of up to 32 KiB come from slabs, with several classes for each doubling. Slabs and larger
+/// blocks are carved from extents. Where the provider has virtual memory, an arena grows in place,
+/// and idle pages go back from the middle of it, or move to where a block needs them.
+#[derive(Debug)]
+pub struct Arena {
+    /// For most spans, and for those that are small beside a page, so that they pin no large holes.
+    spaces: [Space; 2],
+    /// Spans below this size are small.
+    small: usize,
+    granularity: usize,
+    decay: Decay,
+    virtual_memory: bool,
+}
+
+impl Arena {
+    #[inline(always)]
+    fn space(&mut self, flags: usize) -> &mut Space {
+        &mut self.spaces[usize::from(flags & SMALL != 0)]
+    }
+
+    #[inline(always)]
+    fn flags_for(&self, request: SpanRequest) -> usize {
+        if request.size() < self.small { SMALL } else { 0 }
+    }
+
+    #[inline(always)]
+    fn hand_out(&mut self, (id, span): (Id, Span), flags: usize) -> Span {
+        self.decay.add(span.size());
+        span.with_token(id as usize | flags)
+    }
+
+    /// Places a span that no hole of its own space has room for.
+    #[cold]
+    fn after_miss(&mut self, request: SpanRequest, own: usize) -> Placement {
+        let other = own ^ SMALL;
+        let placed = if request.is_last_try()
+            && let Some(placed) = self.space(other).reuse(request)
+        {
+            Some((placed, other))
+        } else {
+            request.may_grow().then(|| Some((self.space(own).extend(request)?, own))).flatten()
+        };
+        if let Some((placed, flags)) = placed {
+            return Placement::Span(self.hand_out(placed, flags));
+        }
+        let growth = Growth::new(request.size()).with_virtual(self.virtual_memory);
+        Placement::Grow(growth.with_preferred(self.region_size_for(request.size())))
+    }
+
+    /// A region that spans of `size` would fill, but for a sixteenth that the provider may round up.
+    fn region_size_for(&self, size: usize) -> usize {
+        let held: usize = self.spaces.iter().map(|space| space.held).sum();
+        let least = ((held / 32).max(SMALLEST_REGION) / size).max(1);
+        let wastes_little =
+            |&bytes: &usize| bytes.next_multiple_of(self.granularity) % size <= bytes / 16;
+        (least..least + 16).map(|count| count * size).find(wastes_little).unwrap_or(least * size)
+    }
+}
+
+impl Strategy for Arena {
+    type Config = ArenaConfig;
+
+    fn plan(config: &ArenaConfig, _: &Capabilities) -> Result<Plan, Error> {
+        check_power_of_two("smallest class", config.smallest_class, 8, PAGE)?;
+        check_power_of_two("number of classes per doubling", config.classes_per_doubling, 1, 16)?;
+        if config.arenas == 0 {
+            return Err(Error::new(ErrorKind::InvalidConfig, "the number of arenas is zero"));
+        }
+        let step = |class: usize| {
+            ((1 << class.ilog2()) / config.classes_per_doubling).max(config.smallest_class)
+        };
+        let classes =
+            std::iter::successors(Some(config.smallest_class), |&class| Some(class + step(class)));
+        let bad_slack = || Error::new(ErrorKind::InvalidConfig, "the slack is not from 0 to 1000");
+        let slack = f64::from(config.slack.ok_or_else(bad_slack)?) / 1e6;
+        let plan = Plan::new()
+            .with_instances(config.arenas)
+            .with_parking(config.parking)
+            .with_short_slabs(true);
+        let plan = if config.moving_pages { plan.with_moving_pages(slack) } else { plan };
+        // Whole blocks only, so that no slab ends in a page that it cannot use.
+        let slab = |class: usize| slab_for(class, SLAB / class * class);
+        Ok(classes
+            .take_while(|&class| class <= LARGEST_CLASS)
+            .fold(plan, |plan, class| plan.with_class(class, slab(class))))
+    }
+
+    fn new(config: &ArenaConfig, provider: &Capabilities) -> Self {
+        let pages = provider.virtual_memory().filter(|_| config.virtual_memory);
+        let page = pages.map_or(PAGE, VirtualMemory::page_size);
+        Self {
+            spaces: [Space::new(page), Space::new(page)],
+            small: page / 2,
+            granularity: provider.granularity(),
+            decay: Decay::new(config.decay),
+            virtual_memory: pages.is_some(),
+        }
+    }
+
+    #[inline]
+    fn allocate(&mut self, request: SpanRequest) -> Placement {
+        let flags = self.flags_for(request);
+        match self.space(flags).reuse(request) {
+            Some(placed) => Placement::Span(self.hand_out(placed, flags)),
+            None => self.after_miss(request, flags),
+        }
+    }
+
+    fn add_region(&mut self, region: Region, request: SpanRequest) -> Span {
+        let flags = self.flags_for(request);
+        let placed = self.space(flags).add_region(region, request);
+        self.hand_out(placed, flags)
+    }
+
+    #[inline]
+    fn free(&mut self, span: Span) -> bool {
+        self.space(span.token()).free(span.token() as Id);
+        span.token() & LEAVING == 0 && self.decay.subtract(span.size())
+    }
+
+    fn free_unmapped(&mut self, span: Span, gaps: &[Range<usize>]) {
+        self.space(span.token()).free_unmapped(span.token() as Id, gaps);
+        if span.token() & LEAVING == 0 {
+            self.decay.subtract(span.size());
+        }
+    }
+
+    fn reclaim(&mut self, reclaim: &mut Reclaim<'_>) {
+        let (cause, reserved) = (reclaim.cause(), reclaim.reserved());
+        // What the recent peak took, with room for the holes between its blocks.
+        let needed = self.decay.tick(reclaim.now()).saturating_mul(3) / 2;
+        let needed = if needed == 0 { 0 } else { needed + SMALLEST_REGION };
+        let target = reserved.saturating_sub(reclaim.wanted());
+        let target = if cause == Cause::Move { target } else { target.min(needed) };
+        if target >= reserved && cause != Cause::Growth && reclaim.wanted() == 0 {
+            return;
+        }
+        let excess = |reclaim: &Reclaim<'_>| reclaim.reserved().saturating_sub(target);
+        for (space, flags) in self.spaces.iter_mut().zip([0, SMALL]) {
+            if cause != Cause::Move {
+                // Before growth, no idle region can serve the request: each would add to the peak.
+                space.release_regions(reclaim, |reclaim| {
+                    cause == Cause::Growth || excess(reclaim) > 0
+                });
+                // Addresses cost nothing, so they stay unless everything is to go.
+                if target == 0 {
+                    space.release_addresses(reclaim);
+                }
+            }
+            if excess(reclaim) > 0 {
+                space.release_pages(reclaim, cause == Cause::Move, excess, |id| {
+                    id as usize | flags | LEAVING
+                });
+            }
+        }
+    }
+
+    fn resize(&mut self, span: Span, size: usize) -> Option<Span> {
+        let resized = self.space(span.token()).resize(span.token() as Id, size)?;
+        self.decay.subtract(span.size());
+        self.decay.add(size);
+        Some(resized.with_token(span.token()))
+    }
+}

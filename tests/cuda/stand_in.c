@@ -1,0 +1,68 @@
+/* A stand-in for the CUDA driver, with four devices, of which the last can reach no other. It has
+ * virtual memory with nothing behind it, and remembers who may use each page. */
+
+#include <stddef.h>
+#include <stdint.h>
+
+enum { PAGE = 2 << 20, PAGES = 1 << 16, INVALID = 1, FULL = 2, UNSUPPORTED = 801 };
+static const uintptr_t BASE = (uintptr_t)1 << 60;
+
+struct properties { unsigned kind, handle_types, location_kind; int device; void *windows; unsigned char compression, rdma; };
+struct access { unsigned location_kind; int device; unsigned flags; };
+
+static struct { int is_mapped; unsigned users; } pages[PAGES];
+static size_t reserved;
+static _Thread_local void *current;
+int stand_in_handles, stand_in_without_rdma, stand_in_calls_until_access_fails;
+
+/* A bit for each device that may use the page, or -1 if it is not mapped. */
+int stand_in_users(uintptr_t address) {
+    size_t page = (address - BASE) / PAGE;
+    return pages[page].is_mapped ? (int)pages[page].users : -1;
+}
+
+int cuMemCreate(uint64_t *memory, size_t size, const struct properties *properties) {
+    stand_in_without_rdma += !properties->rdma;
+    *memory = ++stand_in_handles;
+    return size == PAGE ? 0 : INVALID;
+}
+
+int cuMemMap(uintptr_t start) { return pages[(start - BASE) / PAGE].is_mapped++ ? INVALID : 0; }
+
+int cuMemUnmap(uintptr_t start) {
+    pages[(start - BASE) / PAGE].users = 0;
+    return pages[(start - BASE) / PAGE].is_mapped-- ? 0 : INVALID;
+}
+
+int cuMemSetAccess(uintptr_t start, size_t size, const struct access *list, size_t count) {
+    if (stand_in_calls_until_access_fails && !--stand_in_calls_until_access_fails) return INVALID;
+    for (size_t page = (start - BASE) / PAGE; page < (start - BASE + size) / PAGE; page++) {
+        for (size_t index = 0; index < count; index++) {
+            if (!pages[page].is_mapped || list[index].device == 3) return INVALID;
+            unsigned bit = 1u << list[index].device;
+            pages[page].users = list[index].flags ? pages[page].users | bit : pages[page].users & ~bit;
+        }
+    }
+    return 0;
+}
+
+int cuMemAddressReserve(uintptr_t *base, size_t size) {
+    *base = BASE + reserved;
+    return (reserved += size) <= (size_t)PAGES * PAGE ? 0 : FULL;
+}
+
+int cuMemRelease(void) { return stand_in_handles-- ? 0 : INVALID; }
+int cuDeviceGetCount(int *count) { return *count = 4, 0; }
+int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, 0; }
+int cuDeviceCanAccessPeer(int *answer, int device, int peer) { return *answer = device != 3 && peer != 3, 0; }
+int cuDeviceTotalMem_v2(size_t *bytes) { return *bytes = (size_t)8 << 30, 0; }
+int cuDeviceGetAttribute(int *value) { return *value = 1, 0; }
+int cuMemGetAllocationGranularity(size_t *bytes) { return *bytes = PAGE, 0; }
+int cuDevicePrimaryCtxRetain(void **context) { return *context = pages, 0; }
+int cuCtxGetCurrent(void **context) { return *context = current, 0; }
+int cuCtxPushCurrent_v2(void *context) { return current = context, 0; }
+int cuCtxPopCurrent_v2(void) { return current = NULL, 0; }
+
+#define ANSWER(code, name) int name(void) { return code; }
+ANSWER(0, cuInit) ANSWER(0, cuDeviceGetName) ANSWER(0, cuGetErrorString) ANSWER(0, cuMemAddressFree)
+ANSWER(0, cuDevicePrimaryCtxRelease_v2) ANSWER(0, cuThreadExchangeStreamCaptureMode)

@@ -1,0 +1,84 @@
+//! What takes several GPUs, or a driver that fails, on a stand-in for the driver.
+
+use std::ffi::c_int;
+use std::fmt::Write;
+use std::process::Command;
+
+use libloading::Library;
+use subpool::providers::cuda::Context;
+use subpool::{Block, DeviceId, ErrorKind, MemoryType};
+
+use crate::{MIB, builder};
+
+const MARK: &str = "SUBPOOL_CUDA_STAND_IN";
+
+/// Builds the stand-in, in which every other function that the provider loads is unsupported, and
+/// runs the test on it in another process.
+fn run_on_stand_in(test: &str) {
+    let mut source = include_str!("stand_in.c").to_owned();
+    let declared = include_str!("../../providers/cuda/driver.rs")
+        .lines()
+        .filter_map(|line| line.strip_prefix("    cu"));
+    for name in declared.filter_map(|rest| Some(format!("cu{}", rest.split_once('(')?.0))) {
+        if !source.contains(&format!(" {name}(")) && !source.contains(&format!(" {name})")) {
+            writeln!(source, "ANSWER(UNSUPPORTED, {name})").unwrap();
+        }
+    }
+    let folder = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("cuda-stand-in");
+    std::fs::create_dir_all(&folder).unwrap();
+    std::fs::write(folder.join("driver.c"), source).unwrap();
+    let mut build = Command::new("cc");
+    build.args(["-shared", "-fPIC", "driver.c", "-o", "libcuda.so.1"]).current_dir(&folder);
+    assert!(build.status().unwrap().success());
+
+    let mut child = Command::new(std::env::current_exe().unwrap());
+    let output = child
+        .args(["--exact", test])
+        .env(MARK, "1")
+        .env("LD_LIBRARY_PATH", folder)
+        .output()
+        .unwrap();
+    assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");
+}
+
+#[test]
+fn peers_can_use_pages_whenever_those_were_mapped() {
+    if std::env::var_os(MARK).is_none() {
+        return run_on_stand_in("stand_in::peers_can_use_pages_whenever_those_were_mapped");
+    }
+    // SAFETY: the stand-in has no initialisers, and has these symbols with these types.
+    let library = unsafe { Library::new("libcuda.so.1") }.unwrap();
+    // SAFETY: as above.
+    let variable =
+        |name: &str| unsafe { *library.get::<*mut c_int>(format!("stand_in_{name}")).unwrap() };
+    // SAFETY: as above, and only this thread uses the stand-in.
+    let (read, write) =
+        (|name| unsafe { *variable(name) }, |name, value| unsafe { *variable(name) = value });
+    // SAFETY: as above.
+    let users_of =
+        unsafe { *library.get::<extern "C" fn(*mut u8) -> c_int>("stand_in_users").unwrap() };
+    let users =
+        |block: &Block| [0, 2 * MIB].map(|offset| users_of(block.as_ptr().wrapping_add(offset)));
+
+    let context = Context::primary(0).unwrap();
+    let manager =
+        builder(Default::default(), context.provider(MemoryType::Device)).build().unwrap();
+    let allocate = || manager.allocate(&0, 4 * MIB, 256);
+    let first = allocate().unwrap();
+    assert_eq!(users(&first), [0b111; 2]);
+
+    context.set_peers(&[]).unwrap();
+    let second = allocate().unwrap();
+    context.set_peers(&[DeviceId::new(2)]).unwrap();
+    assert_eq!([users(&first), users(&second)], [[0b101; 2]; 2]);
+
+    assert_eq!(context.set_peers(&[DeviceId::new(3)]).unwrap_err().kind(), ErrorKind::Unsupported);
+    write("calls_until_access_fails", 3);
+    assert!(context.set_peers(&[DeviceId::new(1)]).is_err());
+    assert_eq!([users(&first), users(&second)], [[0b101; 2]; 2]);
+
+    write("calls_until_access_fails", 1);
+    assert_eq!(allocate().unwrap_err().kind(), ErrorKind::Provider);
+    assert_eq!(users_of(second.as_ptr().wrapping_add(4 * MIB)), -1);
+    assert_eq!((read("handles"), read("without_rdma"), manager.stats().reserved), (4, 0, 8 * MIB));
+}
