@@ -5,9 +5,9 @@ use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::lock::lock;
 use super::vacancies::Vacancies;
 use crate::placement::PAGE;
+use crate::sync::lock_std as lock;
 use crate::{Capabilities, Error, ErrorKind, MemoryType, Provider, RegionRequest};
 
 /// A provider that hands out the whole 4 KiB pages of one buffer. Clones share the buffer, so

@@ -7,7 +7,6 @@ pub mod cuda;
 mod host;
 #[cfg(feature = "level-zero")]
 pub mod level_zero;
-pub(crate) mod lock;
 mod residency;
 pub(crate) mod vacancies;
 

@@ -26,6 +26,9 @@ mod pool;
 
 mod manager;
 
+#[cfg(target_os = "linux")]
+pub mod sharing;
+
 #[path = "../providers/mod.rs"]
 pub mod providers;
 #[path = "../strategies/mod.rs"]
@@ -35,16 +38,18 @@ pub mod strategies;
 pub mod testing;
 pub mod usm;
 
-pub use backing::CacheLimit;
+pub use backing::{CacheLimit, Contents};
 pub use contract::capabilities::{Capabilities, DeviceId, MemoryType, VirtualMemory};
+pub use contract::copying::Copying;
 pub use contract::pages::{PageHandle, PageHandles};
 pub use contract::provider::{Provider, RegionRequest};
 pub use contract::strategy::Strategy;
 pub use contract::stream::{Fence, Stream};
-pub use error::{Error, ErrorKind};
+pub use error::{Error, ErrorKind, Shortage};
 pub use manager::{
-    Block, Builder, Extent, Key, Leak, Lookup, ManagerId, PoolAllocator, PoolManager,
-    RegionSnapshot, Registry, Report, SubPool, SubPoolHandle, SubPoolSnapshot,
+    Block, Builder, Checkpoint, Extent, Key, Leak, Lookup, ManagerId, PoolAllocator, PoolManager,
+    PrivatePool, RegionSnapshot, Registry, Report, Restored, Route, SubPool, SubPoolHandle,
+    SubPoolSnapshot,
 };
 pub use map::Tag;
 pub use order::{StreamHandle, StreamId};
@@ -73,6 +78,9 @@ mod promises {
     assert_impl_all!(Lookup: Send, Sync, Clone);
     assert_impl_all!(CacheLimit: Send, Sync, Clone);
     assert_impl_all!(Error: Send, Sync, Clone, std::error::Error);
+    assert_impl_all!(PrivatePool: Send, Sync, Clone);
+    assert_impl_all!(Checkpoint: Send, Sync, Clone);
+    assert_impl_all!(Route: Send, Sync);
     assert_impl_all!(Block: Send, Sync);
     assert_impl_all!(StreamHandle: Send, Sync);
     assert_impl_all!(Builder<u32, strategies::Arena, std::sync::Arc<dyn Provider>>: Send);

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use super::device::Device;
 use super::driver::{self, Driver, Handle, output};
 use super::peers::Peers;
-use crate::providers::lock::lock;
+use crate::sync::lock_std as lock;
 use crate::{DeviceId, Error, ErrorKind};
 
 /// A CUDA context, from which providers and streams are made. Clones are the same context.

@@ -25,6 +25,7 @@ pub(super) const STREAM_NON_BLOCKING: c_uint = 1;
 pub(super) const HOST_ALLOC_PORTABLE: c_uint = 1;
 pub(super) const ATTACH_GLOBAL: c_uint = 1;
 pub(super) const GRANULARITY_MINIMUM: c_uint = 0;
+pub(super) const IPC_LAZY_PEER_ACCESS: c_uint = 1;
 const ALLOCATION_PINNED: c_uint = 1;
 const LOCATION_DEVICE: c_uint = 1;
 const ACCESS_READ_WRITE: c_uint = 3;
@@ -44,6 +45,11 @@ impl Default for Handle {
         Self(null_mut())
     }
 }
+
+/// `CUipcMemHandle`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct IpcHandle(pub(super) [u8; 64]);
 
 /// `CUmemAllocationProp`.
 #[repr(C)]
@@ -157,6 +163,15 @@ functions! {
     cuMemMap(start: *mut u8, size: usize, offset: usize, memory: u64, flags: u64);
     cuMemUnmap(start: *mut u8, size: usize);
     cuMemSetAccess(start: *mut u8, size: usize, access: *const Access, count: usize);
+    cuMemcpyDtoHAsync_v2(host: *mut u8, start: *mut u8, size: usize, stream: Handle);
+    cuMemcpyHtoDAsync_v2(start: *mut u8, host: *const u8, size: usize, stream: Handle);
+    cuMemGetAddressRange_v2(base: *mut *mut u8, size: *mut usize, address: *mut u8);
+    cuMemRetainAllocationHandle(memory: *mut u64, address: *mut u8);
+    cuMemExportToShareableHandle(descriptor: *mut c_int, memory: u64, kind: c_uint, flags: u64);
+    cuMemImportFromShareableHandle(memory: *mut u64, descriptor: usize, kind: c_uint);
+    cuIpcGetMemHandle(handle: *mut IpcHandle, base: *mut u8);
+    cuIpcOpenMemHandle_v2(base: *mut *mut u8, handle: IpcHandle, flags: c_uint);
+    cuIpcCloseMemHandle(base: *mut u8);
     cuStreamCreate(stream: *mut Handle, flags: c_uint);
     cuStreamDestroy_v2(stream: Handle);
     cuStreamSynchronize(stream: Handle);
@@ -220,7 +235,7 @@ unsafe fn function<F: Copy>(library: &Library, name: &str) -> Result<F, Error> {
     let too_old = |_| {
         Error::new(
             ErrorKind::Unsupported,
-            format!("the CUDA driver has no {name}: install one for CUDA 11 or later"),
+            format!("the CUDA driver has no {name}: install one for CUDA 11.1 or later"),
         )
     };
     // SAFETY: the caller's promise.
@@ -266,6 +281,7 @@ mod tests {
             offset_of!(AllocationProperties, is_rdma_capable),
             offset_of!(CUmemAllocationProp, allocFlags.gpuDirectRDMACapable)
         );
+        assert_eq!(size_of::<IpcHandle>(), size_of::<CUipcMemHandle>());
         assert_eq!(size_of::<Location>(), size_of::<CUmemLocation>());
         assert_eq!(offset_of!(Location, id), offset_of!(CUmemLocation, id));
         assert_eq!(size_of::<Access>(), size_of::<CUmemAccessDesc>());
@@ -309,6 +325,7 @@ mod tests {
                 GRANULARITY_MINIMUM,
                 CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM as u32,
             ),
+            (IPC_LAZY_PEER_ACCESS, CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32),
             (ALLOCATION_PINNED, CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED as u32),
             (LOCATION_DEVICE, CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as u32),
             (ACCESS_READ_WRITE, CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE as u32),

@@ -26,6 +26,8 @@ mod driver;
 mod pages;
 mod peers;
 mod provider;
+#[cfg(target_os = "linux")]
+mod sharing;
 mod stream;
 
 pub use context::Context;

@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 
 use super::context::{Context, Shared};
 use super::driver::{ERROR_OUT_OF_MEMORY, output};
-use crate::providers::lock::lock;
+use crate::sync::lock_std as lock;
 use crate::{Error, ErrorKind, PageHandle, PageHandles};
 
 impl Shared {
@@ -50,6 +50,25 @@ impl Shared {
             let undo = |index| _ = unsafe { driver.cuMemUnmap(at(index), size) };
             result.and_then(admit).inspect_err(|_| (0..mapped).for_each(undo))
         })
+    }
+
+    /// Maps `memory`, and gives up its handle, so that unmapping frees it.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::map`], and the handle is the caller's.
+    pub(super) unsafe fn map_for_good(
+        &self,
+        start: NonNull<u8>,
+        size: usize,
+        memory: PageHandle,
+    ) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (mapped, released) = (self.map(start, size, &[memory]), self.release(memory));
+            mapped?;
+            released.inspect_err(|_| _ = self.unmap(start, size))
+        }
     }
 
     /// # Safety

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
+use std::ops::Range;
 use std::ptr::without_provenance_mut;
 
 use super::driver::{Access, Driver, output};
@@ -43,6 +44,12 @@ impl Peers {
         set_access(driver, start, count * size, &access)?;
         self.mappings.extend((0..count).map(|index| (start + index * size, size)));
         Ok(())
+    }
+
+    /// The addresses of the mapping that has `address`.
+    pub(super) fn mapping(&self, address: usize) -> Option<Range<usize>> {
+        let (&start, size) = self.mappings.range(..=address).next_back()?;
+        Some(start..start + size).filter(|mapping| mapping.contains(&address))
     }
 
     pub(super) fn forget(&mut self, start: usize) {

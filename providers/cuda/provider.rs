@@ -1,14 +1,16 @@
 //! The provider: one type of memory in one context.
 
+use std::mem::MaybeUninit;
 use std::ptr::{NonNull, null_mut};
 
 use super::context::Context;
-use super::driver::{self, Driver, output};
+use super::driver::{self, Driver, Handle, output};
 use super::pages::Pages;
 use super::stream::CudaStream;
-use crate::providers::lock::lock;
+use crate::sync::lock_std as lock;
 use crate::{
-    Capabilities, Error, ErrorKind, MemoryType, PageHandles, Provider, RegionRequest, VirtualMemory,
+    Capabilities, Copying, Error, ErrorKind, MemoryType, PageHandles, Provider, RegionRequest,
+    VirtualMemory,
 };
 
 /// The driver takes device memory in these steps, whatever is asked for.
@@ -21,7 +23,7 @@ const HOST_GRANULARITY: usize = 64 << 10;
 /// the device, because `cuMemFree` does.
 #[derive(Clone, Debug)]
 pub struct Cuda {
-    context: Context,
+    pub(super) context: Context,
     memory_type: MemoryType,
     pages: Option<Pages>,
 }
@@ -45,6 +47,16 @@ impl Cuda {
             .filter(|_| wanted && self.memory_type == MemoryType::Device);
         self.pages = size.map(|size| Pages { context: self.context.clone(), size });
         self
+    }
+
+    /// Runs what `queue` puts on a stream of its own, where it waits for no other work.
+    fn run(&self, queue: impl FnOnce(&Driver, Handle) -> Result<(), Error>) -> Result<(), Error> {
+        let stream = CudaStream::new(&self.context)?;
+        self.context.0.enter(|driver| {
+            queue(driver, stream.handle)?;
+            // SAFETY: the stream is valid.
+            unsafe { driver.cuStreamSynchronize(stream.handle) }
+        })
     }
 
     fn get(&self, driver: &Driver, size: usize) -> Result<NonNull<u8>, Error> {
@@ -73,7 +85,7 @@ impl Cuda {
     }
 }
 
-fn non_null(base: *mut u8) -> Result<NonNull<u8>, Error> {
+pub(super) fn non_null(base: *mut u8) -> Result<NonNull<u8>, Error> {
     NonNull::new(base).ok_or_else(|| {
         Error::new(ErrorKind::InvalidSize, "the CUDA driver returned a null pointer")
     })
@@ -138,12 +150,9 @@ unsafe impl Provider for Cuda {
             unsafe { start.write_bytes(0, size) };
             return Ok(());
         }
-        // A stream of its own, so that it waits for no other work.
-        let stream = CudaStream::new(&self.context)?;
-        // SAFETY: the caller vouches for the bytes, and the work is done before this returns.
-        self.context.0.enter(|driver| unsafe {
-            driver.cuMemsetD8Async(start.as_ptr(), 0, size, stream.handle)?;
-            driver.cuStreamSynchronize(stream.handle)
+        // SAFETY: the caller vouches for the bytes.
+        self.run(|driver, stream| unsafe {
+            driver.cuMemsetD8Async(start.as_ptr(), 0, size, stream)
         })
     }
 
@@ -166,13 +175,7 @@ unsafe impl Provider for Cuda {
     unsafe fn map(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
         let memory = self.context.0.create(size)?;
         // SAFETY: the caller vouches for the pages, and the handle is ours.
-        unsafe {
-            let mapped = self.context.0.map(start, size, &[memory]);
-            // From here on the mapping alone keeps the memory, so unmapping frees it.
-            let released = self.context.0.release(memory);
-            mapped?;
-            released.inspect_err(|_| _ = self.context.0.unmap(start, size))
-        }
+        unsafe { self.context.0.map_for_good(start, size, memory) }
     }
 
     unsafe fn unmap(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
@@ -182,5 +185,40 @@ unsafe impl Provider for Cuda {
 
     fn page_handles(&self) -> Option<&dyn PageHandles> {
         self.pages.as_ref().map(|pages| pages as _)
+    }
+
+    fn copying(&self) -> Option<&dyn Copying> {
+        (self.memory_type == MemoryType::Device).then_some(self)
+    }
+
+    #[cfg(target_os = "linux")]
+    fn sharing(&self) -> Option<&dyn crate::sharing::Sharing> {
+        (self.memory_type == MemoryType::Device).then_some(self)
+    }
+}
+
+// SAFETY: each copy is waited for.
+unsafe impl Copying for Cuda {
+    unsafe fn copy_out(
+        &self,
+        start: NonNull<u8>,
+        host: &mut [MaybeUninit<u8>],
+    ) -> Result<(), Error> {
+        // SAFETY: the caller vouches for the device's bytes.
+        self.run(|driver, stream| unsafe {
+            driver.cuMemcpyDtoHAsync_v2(
+                host.as_mut_ptr().cast(),
+                start.as_ptr(),
+                host.len(),
+                stream,
+            )
+        })
+    }
+
+    unsafe fn copy_in(&self, start: NonNull<u8>, host: &[MaybeUninit<u8>]) -> Result<(), Error> {
+        // SAFETY: as above.
+        self.run(|driver, stream| unsafe {
+            driver.cuMemcpyHtoDAsync_v2(start.as_ptr(), host.as_ptr().cast(), host.len(), stream)
+        })
     }
 }

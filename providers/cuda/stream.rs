@@ -4,13 +4,13 @@ use std::ffi::c_void;
 
 use super::context::Context;
 use super::driver::{self, Handle, output};
-use crate::providers::lock::lock;
+use crate::sync::lock_std as lock;
 use crate::{Error, ErrorKind, Fence, Stream};
 
 /// `CU_STREAM_PER_THREAD`.
 const PER_THREAD: usize = 2;
 
-/// A CUDA stream. It must not be captured into a graph while a manager uses it.
+/// A CUDA stream. To capture it into a graph, first call [`capture`](crate::PrivatePool::capture).
 #[derive(Debug)]
 pub struct CudaStream {
     context: Context,

@@ -1,6 +1,8 @@
 //! Pages of a file in RAM, which can be mapped anywhere, and more than once.
 
+use std::collections::BTreeMap;
 use std::fs::File;
+use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -8,8 +10,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use libc::{MAP_FAILED, MAP_FIXED, MAP_SHARED, PROT_NONE, PROT_READ, PROT_WRITE};
 
 use super::system::{failure, last_error, mmap};
-use crate::providers::lock::lock;
 use crate::providers::vacancies::Vacancies;
+use crate::sync::lock_std as lock;
 use crate::{Error, ErrorKind, PageHandle, PageHandles};
 
 /// A page's handle is its offset in the file. Clones are the same file.
@@ -25,11 +27,14 @@ struct State {
     file: Option<File>,
     len: usize,
     vacancies: Vacancies,
+    /// The size and the offset of each mapping, by address.
+    places: BTreeMap<usize, (usize, usize)>,
 }
 
 impl MemoryFile {
     pub(super) fn new(page_size: usize) -> Self {
-        let state = State { file: None, len: 0, vacancies: Vacancies::new(0, 1 << 62) };
+        let vacancies = Vacancies::new(0, 1 << 62);
+        let state = State { file: None, len: 0, vacancies, places: BTreeMap::new() };
         Self { page_size, state: Arc::new(Mutex::new(state)) }
     }
 
@@ -60,6 +65,53 @@ impl MemoryFile {
         self.state().vacancies.put(offset, size);
         Ok(())
     }
+
+    /// Puts new bytes of the file at `start`.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns the addresses, and nothing uses them.
+    pub(super) unsafe fn attach(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
+        let (file, offset) = (self.descriptor()?, self.take(size)?);
+        // SAFETY: the caller's promise.
+        unsafe { map_file(start.as_ptr(), size, file, offset as u64) }
+            .inspect_err(|_| self.state().vacancies.put(offset, size))?;
+        self.state().places.insert(start.addr().get(), (size, offset));
+        Ok(())
+    }
+
+    /// Gives back the bytes that were attached at `start`, and leaves their addresses reserved.
+    ///
+    /// # Safety
+    ///
+    /// Nothing uses them.
+    pub(super) unsafe fn detach(&self, start: NonNull<u8>) -> Result<(), Error> {
+        let place = self.state().places.get(&start.addr().get()).copied();
+        let Some((size, offset)) = place else { return Ok(()) };
+        // SAFETY: the caller's promise.
+        unsafe { self.unmap(start, size) }?;
+        self.put(offset, size)
+    }
+
+    /// # Safety
+    ///
+    /// This is one mapping of the file, which nothing uses.
+    unsafe fn unmap(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
+        // SAFETY: the caller's promise. Mapping over it leaves no gap for others to take.
+        unsafe { mmap(start.as_ptr(), size, PROT_NONE, MAP_FIXED) }?;
+        self.state().places.remove(&start.addr().get());
+        Ok(())
+    }
+
+    /// The addresses and the offset of the mapping that has `address`, and the file.
+    pub(super) fn locate(&self, address: usize) -> Result<(Range<usize>, usize, File), Error> {
+        let mut state = self.state();
+        let unmapped = || Error::new(ErrorKind::InvalidPointer, "the address is not mapped");
+        let (&start, &(size, offset)) =
+            state.places.range(..=address).next_back().ok_or_else(unmapped)?;
+        let file = state.file()?.try_clone().map_err(|error| failure("dup", &error))?;
+        Ok((start..start + size, offset, file))
+    }
 }
 
 impl State {
@@ -88,7 +140,12 @@ impl State {
 /// # Safety
 ///
 /// The caller owns the addresses, and nothing uses them.
-unsafe fn map_file(start: *mut u8, size: usize, file: RawFd, offset: u64) -> Result<(), Error> {
+pub(super) unsafe fn map_file(
+    start: *mut u8,
+    size: usize,
+    file: RawFd,
+    offset: u64,
+) -> Result<(), Error> {
     let (protection, flags) = (PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED);
     // SAFETY: the caller's promise.
     match unsafe { libc::mmap(start.cast(), size, protection, flags, file, offset as i64) } {
@@ -122,11 +179,14 @@ unsafe impl PageHandles for MemoryFile {
             }
             done += size;
         }
+        let starts = (start.addr().get()..).step_by(self.page_size);
+        let places = pages.iter().map(|page| (self.page_size, page.get() as usize));
+        self.state().places.extend(starts.zip(places));
         Ok(())
     }
 
     unsafe fn unmap_page(&self, start: NonNull<u8>, _: PageHandle) -> Result<(), Error> {
-        // SAFETY: the caller's promise. Mapping over the page leaves no gap for others to take.
-        unsafe { mmap(start.as_ptr(), self.page_size, PROT_NONE, MAP_FIXED) }.map(drop)
+        // SAFETY: the caller's promise.
+        unsafe { self.unmap(start, self.page_size) }
     }
 }

@@ -3,6 +3,8 @@
 #[cfg(target_os = "linux")]
 mod file;
 mod provider;
+#[cfg(target_os = "linux")]
+mod sharing;
 mod system;
 
 pub use provider::Host;

@@ -19,7 +19,7 @@ const ADDRESS_RANGE: usize = 32 << 30;
 pub struct Host {
     huge_pages: bool,
     #[cfg(target_os = "linux")]
-    file: Option<MemoryFile>,
+    pub(super) file: Option<MemoryFile>,
 }
 
 impl Host {
@@ -37,8 +37,9 @@ impl Host {
     }
 
     /// Whether memory comes from a file in RAM, in pages of 2 MiB that have
-    /// [handles](crate::PageHandles), so that idle ones can move. Off by default: such pages cost
-    /// more to touch first, and a forked child shares them instead of getting a copy.
+    /// [handles](crate::PageHandles), so that idle ones can move and blocks can be
+    /// [shared](crate::sharing). Off by default: such pages cost more to touch first, and a forked
+    /// child shares them instead of getting a copy.
     #[cfg(target_os = "linux")]
     #[must_use]
     pub fn with_shared_pages(mut self, enabled: bool) -> Self {
@@ -90,7 +91,7 @@ impl Host {
     }
 }
 
-// SAFETY: private anonymous mappings are distinct, zeroed, readable and writable until unmapped.
+// SAFETY: anonymous mappings and parts of the file are distinct, zeroed, readable and writable until unmapped.
 unsafe impl Provider for Host {
     fn capabilities(&self) -> Capabilities {
         Capabilities::new(MemoryType::Host)
@@ -109,11 +110,23 @@ unsafe impl Provider for Host {
     }
 
     fn allocate(&self, request: RegionRequest) -> Result<NonNull<u8>, Error> {
-        self.map_aligned(request, PROT_READ | PROT_WRITE)
-            .inspect(|&base| self.advise(base, request.size()))
+        let base = self.map_aligned(request, PROT_READ | PROT_WRITE)?;
+        #[cfg(target_os = "linux")]
+        if let Some(file) = &self.file {
+            let size = request.size().next_multiple_of(system_page_size());
+            // SAFETY: the mapping is new, and nobody else has seen it.
+            unsafe { file.attach(base, size).inspect_err(|_| _ = munmap(base, size)) }?;
+        }
+        self.advise(base, request.size());
+        Ok(base)
     }
 
     unsafe fn free(&self, base: NonNull<u8>, request: RegionRequest) -> Result<(), Error> {
+        #[cfg(target_os = "linux")]
+        if let Some(file) = &self.file {
+            // SAFETY: the caller gives back a region that nothing uses.
+            unsafe { file.detach(base) }?;
+        }
         // SAFETY: the caller gives back a mapping of ours that nothing uses.
         unsafe { munmap(base, request.size()) }
     }
@@ -128,6 +141,11 @@ unsafe impl Provider for Host {
     }
 
     unsafe fn map(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
+        #[cfg(target_os = "linux")]
+        if let Some(file) = &self.file {
+            // SAFETY: the pages are in a range that we reserved.
+            return unsafe { file.attach(start, size) };
+        }
         // SAFETY: the pages are in a range that we reserved.
         if unsafe { libc::mprotect(start.as_ptr().cast(), size, PROT_READ | PROT_WRITE) } != 0 {
             return Err(last_error("mprotect"));
@@ -137,17 +155,27 @@ unsafe impl Provider for Host {
     }
 
     unsafe fn unmap(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
+        #[cfg(target_os = "linux")]
+        if let Some(file) = &self.file {
+            // SAFETY: this is one whole mapping, and is unused.
+            return unsafe { file.detach(start) };
+        }
         // SAFETY: the pages are ours and unused. Mapping over them drops their contents, and
         // leaves no gap that another mapping could take.
         unsafe { mmap(start.as_ptr(), size, PROT_NONE, MAP_FIXED) }.map(drop)
     }
 
     fn unmaps_any_pages(&self) -> bool {
-        true
+        self.page_handles().is_none()
     }
 
     #[cfg(target_os = "linux")]
     fn page_handles(&self) -> Option<&dyn crate::PageHandles> {
         self.file.as_ref().map(|file| file as _)
+    }
+
+    #[cfg(target_os = "linux")]
+    fn sharing(&self) -> Option<&dyn crate::sharing::Sharing> {
+        Some(self)
     }
 }

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use level_zero_sys::*;
 
 use super::native::{Handle, Native, call, check, create, is_device_lost};
-use crate::providers::lock::lock;
+use crate::sync::lock_std as lock;
 use crate::{Error, ErrorKind};
 
 const EVENTS_PER_POOL: u32 = 32;

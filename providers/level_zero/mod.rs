@@ -17,7 +17,8 @@
 //! ```
 
 // From the bottom up: `native` and `device`; `regions`, `pages`, `residency`, `events` and `queue`,
-// which each wrap one part of the driver; `context`, which owns them; `provider` and `stream`.
+// which each wrap one part of the driver; `context`, which owns them; `provider`, `sharing` and
+// `stream`.
 mod context;
 mod device;
 mod events;
@@ -27,6 +28,8 @@ mod provider;
 mod queue;
 mod regions;
 mod residency;
+#[cfg(target_os = "linux")]
+mod sharing;
 mod stream;
 
 pub use context::Context;

@@ -8,7 +8,7 @@ use level_zero_sys::*;
 
 use super::native::{Handle, Native, call, create};
 use super::regions::check_request;
-use crate::providers::lock::lock;
+use crate::sync::lock_std as lock;
 use crate::{Error, ErrorKind, RegionRequest};
 
 /// The driver's page grows with the size that it is asked about. That of a size this large suits

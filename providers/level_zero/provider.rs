@@ -1,5 +1,6 @@
 //! The provider: one type of memory on one device, and its settings.
 
+use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
 use super::context::{Context, DeviceIndex, invalid};
@@ -10,8 +11,8 @@ use super::regions::{self, FreePolicy, MAX_ALIGN, Source};
 use super::residency::{Extent, make_resident};
 use crate::providers::Residency;
 use crate::{
-    Capabilities, DeviceId, Error, ErrorKind, MemoryType, PageHandle, PageHandles, Provider,
-    RegionRequest, VirtualMemory,
+    Capabilities, Copying, DeviceId, Error, ErrorKind, MemoryType, PageHandle, PageHandles,
+    Provider, RegionRequest, VirtualMemory,
 };
 
 const HOST_GRANULARITY: usize = 4 << 10;
@@ -27,7 +28,7 @@ const DEVICE_GRANULARITY: usize = 64 << 10;
 /// pooling off, as Unified Runtime's defaults do.
 #[derive(Clone, Debug)]
 pub struct LevelZero {
-    context: Context,
+    pub(super) context: Context,
     memory_type: MemoryType,
     home: Option<DeviceIndex>,
     residency: Residency,
@@ -109,7 +110,7 @@ impl LevelZero {
     }
 
     /// The memory's own device or, if it has none, all of them.
-    fn devices(&self) -> &[Device] {
+    pub(super) fn devices(&self) -> &[Device] {
         self.device().map_or(self.context.devices(), std::slice::from_ref)
     }
 
@@ -128,7 +129,7 @@ impl LevelZero {
     }
 
     /// The device's virtual memory and its page size, if this provider offers it.
-    fn pages(&self) -> Result<(&Pages, usize), Error> {
+    pub(super) fn pages(&self) -> Result<(&Pages, usize), Error> {
         let offered = self.virtual_memory
             && self.memory_type == MemoryType::Device
             && (self.ordinal, self.free_policy) == (0, FreePolicy::Immediate);
@@ -152,6 +153,15 @@ impl LevelZero {
                 unsafe { make_resident(self.context.native(), device.handle, extent) }.map(drop)
             }),
         }
+    }
+
+    /// # Safety
+    ///
+    /// The device can reach both ends, and nothing else uses them.
+    unsafe fn copy(&self, from: *const u8, to: *mut u8, size: usize) -> Result<(), Error> {
+        let home = self.home.ok_or_else(|| invalid("only a device can copy"))?;
+        // SAFETY: the caller's promise, and this queue has no other work.
+        unsafe { self.context.utility_queue(home)?.copy(from, to, size) }
     }
 
     fn release(
@@ -218,7 +228,7 @@ unsafe impl Provider for LevelZero {
         }
         // The device zeroes its shared memory too: a write by the CPU would migrate it.
         match self.home.map(|home| self.context.utility_queue(home)) {
-            // SAFETY: the caller vouches for the bytes, and this queue only ever zeroes.
+            // SAFETY: the caller vouches for the bytes, and this queue has no other work.
             Some(Ok(queue)) => unsafe { queue.zero(start, size) },
             Some(Err(error))
                 if self.memory_type == MemoryType::Device || is_device_lost(&error) =>
@@ -267,6 +277,15 @@ unsafe impl Provider for LevelZero {
         self.pages().is_ok().then_some(self)
     }
 
+    fn copying(&self) -> Option<&dyn Copying> {
+        (self.memory_type == MemoryType::Device).then_some(self)
+    }
+
+    #[cfg(target_os = "linux")]
+    fn sharing(&self) -> Option<&dyn crate::sharing::Sharing> {
+        (self.memory_type != MemoryType::Shared).then_some(self)
+    }
+
     fn supports_streams(&self) -> bool {
         // A device that is short of memory now has streams all the same.
         let runs_work = |index| {
@@ -274,6 +293,23 @@ unsafe impl Provider for LevelZero {
             matches!(probed, Ok(_) | Err(ErrorKind::OutOfMemory))
         };
         self.home.map_or_else(|| self.context.indices().any(runs_work), runs_work)
+    }
+}
+
+// SAFETY: each copy is waited for.
+unsafe impl Copying for LevelZero {
+    unsafe fn copy_out(
+        &self,
+        start: NonNull<u8>,
+        host: &mut [MaybeUninit<u8>],
+    ) -> Result<(), Error> {
+        // SAFETY: the caller vouches for the device's bytes.
+        unsafe { self.copy(start.as_ptr(), host.as_mut_ptr().cast(), host.len()) }
+    }
+
+    unsafe fn copy_in(&self, start: NonNull<u8>, host: &[MaybeUninit<u8>]) -> Result<(), Error> {
+        // SAFETY: as above.
+        unsafe { self.copy(host.as_ptr().cast(), start.as_ptr(), host.len()) }
     }
 }
 

@@ -10,7 +10,7 @@ use level_zero_sys::*;
 use super::device::Device;
 use super::events::{Event, Events, Held};
 use super::native::{Handle, call, create, is_device_lost};
-use crate::providers::lock::lock;
+use crate::sync::lock_std as lock;
 use crate::{Error, ErrorKind};
 
 pub(super) struct Queue {
@@ -109,18 +109,47 @@ impl Queue {
     /// The device can reach the bytes, nothing else uses them, and the list has no other work.
     pub(super) unsafe fn zero(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
         static ZERO: u8 = 0;
-        let (loader, list) = (self.events.native.loader, self.list.0);
+        let loader = self.events.native.loader;
         let (start, zero) = (start.as_ptr().cast(), (&raw const ZERO).cast());
-        let mut tail = lock(&self.tail);
         // SAFETY: the list is locked, and the caller vouches for the bytes.
-        let filled = self.events.signal(|Handle(signal)| unsafe {
+        self.run(|list, signal| unsafe {
             call!(
                 loader,
                 zeCommandListAppendMemoryFill(list, start, zero, 1, size, signal, 0, null_mut())
             )
-        })?;
-        *tail = Tail::Event(filled.clone());
-        filled.wait(u64::MAX)
+        })
+    }
+
+    /// Copies memory, and keeps the list locked until that is done.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::zero`], at both ends.
+    pub(super) unsafe fn copy(
+        &self,
+        from: *const u8,
+        to: *mut u8,
+        size: usize,
+    ) -> Result<(), Error> {
+        let (loader, from, to) = (self.events.native.loader, from.cast(), to.cast());
+        // SAFETY: the list is locked, and the caller vouches for the bytes.
+        self.run(|list, signal| unsafe {
+            call!(
+                loader,
+                zeCommandListAppendMemoryCopy(list, to, from, size, signal, 0, null_mut())
+            )
+        })
+    }
+
+    /// Gives `append` the locked list and an event to signal, and waits for that.
+    fn run(
+        &self,
+        append: impl FnOnce(*mut c_void, *mut c_void) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let mut tail = lock(&self.tail);
+        let done = self.events.signal(|Handle(signal)| append(self.list.0, signal))?;
+        *tail = Tail::Event(done.clone());
+        done.wait(u64::MAX)
     }
 
     fn barrier(

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
 
 use super::native::{Handle, Native, call, is_device_lost};
-use crate::providers::lock::lock;
+use crate::sync::lock_std as lock;
 use crate::{Error, ErrorKind};
 
 /// A region or a mapping.

@@ -1,5 +1,7 @@
 //! A manager's limits and totals, which all its sub-pools share.
 
+use std::any::Any;
+use std::fmt;
 use std::num::NonZero;
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,11 +9,23 @@ use std::time::Duration;
 use super::cache_limit::CacheLimit;
 use super::counters::Counters;
 use super::group::{Group, Turn};
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Shortage};
 use crate::order::{Ticket, Timeline};
 use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
 use crate::sync::atomic::{AtomicBool, AtomicUsize};
-use crate::sync::{Deadline, Mutex, unique_id};
+use crate::sync::{Deadline, Mutex, ThreadId, current_thread, unique_id};
+
+/// The user's function for a shortage, given a key.
+#[derive(Clone)]
+pub(crate) struct OnShortage(pub(crate) Arc<Callback>);
+
+type Callback = dyn Fn(&dyn Any, &Shortage) -> bool + Send + Sync;
+
+impl fmt::Debug for OnShortage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("..")
+    }
+}
 
 /// What a manager is built with.
 #[derive(Clone, Debug)]
@@ -23,6 +37,8 @@ pub(crate) struct Settings {
     pub(crate) zeroed: bool,
     pub(crate) device_waits: bool,
     pub(crate) pending_timeout: Duration,
+    pub(crate) may_sleep: bool,
+    pub(crate) on_shortage: Option<OnShortage>,
 }
 
 impl Default for Settings {
@@ -35,6 +51,8 @@ impl Default for Settings {
             zeroed: false,
             device_waits: false,
             pending_timeout: Duration::from_secs(1),
+            may_sleep: false,
+            on_shortage: None,
         }
     }
 }
@@ -52,6 +70,8 @@ pub(crate) struct Budget {
     /// Twice the driver calls in progress, and one more once the manager is abandoned.
     calls: AtomicUsize,
     is_closed: AtomicBool,
+    /// The threads that are in the shortage callback.
+    in_callback: Mutex<Vec<ThreadId>>,
     /// Errors that no caller was there to receive.
     unreported: Mutex<Vec<Error>>,
 }
@@ -70,6 +90,7 @@ impl Budget {
             kept: AtomicUsize::new(0),
             calls: AtomicUsize::new(0),
             is_closed: AtomicBool::new(false),
+            in_callback: Mutex::default(),
             unreported: Mutex::default(),
         }
     }
@@ -178,6 +199,27 @@ impl Budget {
 
     pub(crate) fn check_open(&self) -> Result<(), Error> {
         if self.is_closed.load(SeqCst) { Err(Error::closed()) } else { Ok(()) }
+    }
+
+    /// Whether the user's function asks for another try. It is not called from within itself.
+    pub(crate) fn ask_for_retry(&self, key: &dyn Any, shortage: &Shortage) -> bool {
+        struct Inside<'a>(&'a Budget, ThreadId);
+
+        impl Drop for Inside<'_> {
+            fn drop(&mut self) {
+                self.0.in_callback.lock().retain(|&thread| thread != self.1);
+            }
+        }
+
+        let Some(OnShortage(callback)) = &self.settings.on_shortage else { return false };
+        let (thread, mut inside) = (current_thread().id(), self.in_callback.lock());
+        if inside.contains(&thread) {
+            return false;
+        }
+        inside.push(thread);
+        drop(inside);
+        let _inside = Inside(self, thread);
+        callback(key, shortage)
     }
 
     /// Keeps an error for `close` to report.

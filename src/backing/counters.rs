@@ -38,6 +38,8 @@ impl Gauge {
 pub(crate) struct Counters {
     pub(crate) used: Padded<Gauge>,
     pub(crate) reserved: Gauge,
+    /// The bytes that sub-pools have given back for as long as they sleep.
+    pub(crate) asleep: Gauge,
     pub(crate) provider_allocations: AtomicU64,
     pub(crate) provider_frees: AtomicU64,
     pub(crate) provider_calls: AtomicU64,
@@ -68,6 +70,17 @@ impl Account {
     #[inline]
     pub(super) fn add_reserved(&self, bytes: isize) {
         self.both().into_iter().for_each(|counters| counters.reserved.add(bytes));
+    }
+
+    /// Counts `bytes` as asleep, and no longer as reserved.
+    pub(super) fn add_asleep(&self, bytes: isize) {
+        self.add_reserved(-bytes);
+        self.both().into_iter().for_each(|counters| counters.asleep.add(bytes));
+    }
+
+    /// Forgets `bytes` that were asleep.
+    pub(super) fn drop_asleep(&self, bytes: usize) {
+        self.both().into_iter().for_each(|counters| counters.asleep.add(-(bytes as isize)));
     }
 
     #[inline]

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::budget::Budget;
 use super::counters::Account;
+use super::sleeper::Sleeper;
 use crate::contract::pages::PageHandles;
 use crate::contract::provider::Provider;
 use crate::error::{Error, ErrorKind, contain};
@@ -11,13 +12,20 @@ use crate::error::{Error, ErrorKind, contain};
 /// A provider whose calls are counted, cannot panic, and end when its manager is abandoned.
 pub(crate) struct Driver {
     provider: Arc<dyn Provider>,
+    /// The provider again, if the sub-pool may sleep.
+    pub(super) sleeper: Option<Arc<Sleeper>>,
     pub(crate) budget: Arc<Budget>,
     pub(crate) account: Account,
 }
 
 impl Driver {
-    pub(super) fn new(provider: Arc<dyn Provider>, budget: Arc<Budget>) -> Self {
-        Self { provider, account: Account::new(budget.totals.clone()), budget }
+    pub(super) fn new(
+        provider: Arc<dyn Provider>,
+        sleeper: Option<Arc<Sleeper>>,
+        budget: Arc<Budget>,
+    ) -> Self {
+        let provider = sleeper.clone().map_or(provider, |sleeper| sleeper);
+        Self { provider, sleeper, account: Account::new(budget.totals.clone()), budget }
     }
 
     /// Asks something that is no call into the driver proper, and so is not counted.
@@ -26,7 +34,7 @@ impl Driver {
     }
 
     #[inline]
-    pub(super) fn call<T>(
+    pub(crate) fn call<T>(
         &self,
         call: impl FnOnce(&dyn Provider) -> Result<T, Error>,
     ) -> Result<T, Error> {
@@ -36,7 +44,7 @@ impl Driver {
 
     /// Once the driver is gone, so is its memory: there is nothing to give back.
     #[inline]
-    pub(super) fn call_to_release(
+    pub(crate) fn call_to_release(
         &self,
         call: impl FnOnce(&dyn Provider) -> Result<(), Error>,
     ) -> Result<(), Error> {
@@ -65,7 +73,12 @@ impl Driver {
 
     /// Notes that the provider has taken back `bytes` that were named for release.
     #[inline]
-    pub(super) fn returned(&self, bytes: usize) {
+    pub(super) fn returned(&self, mut bytes: usize) {
+        if let Some(sleeper) = &self.sleeper {
+            let asleep = sleeper.take_dropped(bytes);
+            self.account.drop_asleep(asleep);
+            bytes -= asleep;
+        }
         self.account.add_reserved(-(bytes as isize));
         self.account.count(1, |counters| &counters.provider_frees);
         self.budget.refund(bytes);

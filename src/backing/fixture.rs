@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use super::budget::{Budget, Settings};
-use super::owner::Backing;
+use super::owner::{Backing, Source};
 use crate::contract::provider::Provider;
 use crate::map::{AddressMap, SpanOwner};
 
@@ -12,7 +12,8 @@ impl Backing {
     pub(crate) fn alone(provider: impl Provider, max_size: usize) -> Arc<Self> {
         let budget = Arc::new(Budget::new(Settings { max_size, ..Settings::default() }));
         let (capabilities, map) = (provider.capabilities(), Arc::new(AddressMap::new()));
-        let provider = (Arc::new(provider) as _, capabilities);
+        let provider =
+            Source { provider: Arc::new(provider), sleeper: None, capabilities, is_private: false };
         Arc::new(Self::new(provider, map, budget, Arc::default(), Weak::<()>::new()))
     }
 

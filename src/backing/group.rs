@@ -7,7 +7,7 @@
 
 use std::any::Any;
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 
 use crate::sync::atomic::AtomicUsize;
 use crate::sync::atomic::Ordering::SeqCst;
@@ -28,6 +28,10 @@ pub(crate) struct Group {
     claims: Mutex<BTreeMap<u64, usize>>,
     /// Their sum.
     claimed: AtomicUsize,
+    /// How many graphs are being captured.
+    captures: AtomicUsize,
+    /// The members that have put off a release until those end.
+    put_off: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
 }
 
 impl Group {
@@ -39,6 +43,36 @@ impl Group {
     pub(crate) fn take_candidates(&self) -> impl Iterator<Item = Member> {
         let count = self.candidates.lock().len();
         std::iter::from_fn(|| self.candidates.lock().pop_front()).take(count)
+    }
+
+    /// Has regions kept from their providers, and waits for those that are on their way.
+    pub(crate) fn begin_capture(&self, deadline: &mut Deadline) {
+        self.captures.fetch_add(1, SeqCst);
+        deadline.wait_until(|| self.busy.fetch_add(0, SeqCst) == 0);
+    }
+
+    /// Returns the members that have leftovers to offer now.
+    pub(crate) fn end_capture(&self) -> Vec<Arc<dyn Any + Send + Sync>> {
+        let mut put_off = self.put_off.lock();
+        if self.captures.fetch_sub(1, SeqCst) == 1 {
+            std::mem::take(&mut put_off)
+        } else {
+            Vec::new()
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_capturing(&self) -> bool {
+        self.captures.load(SeqCst) > 0
+    }
+
+    /// Has `member` returned at the end of the captures, unless they have ended.
+    pub(super) fn put_off(&self, member: &Member) -> bool {
+        let mut put_off = self.put_off.lock();
+        let is_new =
+            !put_off.iter().any(|other| std::ptr::addr_eq(Arc::as_ptr(other), member.as_ptr()));
+        put_off.extend(member.upgrade().filter(|_| is_new && self.is_capturing()));
+        self.is_capturing()
     }
 
     /// The bytes that requests ahead of `turn` need; without one, that all of them need.

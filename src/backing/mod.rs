@@ -11,16 +11,20 @@ mod owner;
 mod pages;
 mod regions;
 mod release;
+mod sleep;
+mod sleeper;
 
-pub(crate) use budget::{Budget, Settings};
+pub(crate) use budget::{Budget, OnShortage, Settings};
 pub use cache_limit::CacheLimit;
 pub(crate) use cache_limit::IdleBytes;
 pub(crate) use counters::{Counters, LocalCount};
 pub(crate) use group::{Group, Rivals, Turn};
 pub(crate) use memory::{HeldRegion, Page, PageRun, Place, Ranges, Release};
-pub(crate) use owner::Backing;
+pub(crate) use owner::{Backing, Source};
 pub(crate) use pages::Mapping;
 pub(crate) use release::Released;
+pub use sleeper::Contents;
+pub(crate) use sleeper::Sleeper;
 
 #[cfg(all(test, not(loom)))]
 mod fixture;

@@ -5,10 +5,12 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::budget::Budget;
+use super::cache_limit::CacheLimit;
 use super::counters::Account;
 use super::driver::Driver;
 use super::group::{Busy, Group, Groups, Member, Rivals, Turn, announce};
 use super::memory::Release;
+use super::sleeper::Sleeper;
 use crate::contract::PAGE;
 use crate::contract::capabilities::{Capabilities, VirtualMemory};
 use crate::contract::provider::Provider;
@@ -29,10 +31,21 @@ pub(super) enum Paging {
     },
 }
 
+/// Where a sub-pool's memory comes from.
+pub(crate) struct Source {
+    pub(crate) provider: Arc<dyn Provider>,
+    /// Stands in front of the provider, if the sub-pool may sleep.
+    pub(crate) sleeper: Option<Arc<Sleeper>>,
+    pub(crate) capabilities: Capabilities,
+    pub(crate) is_private: bool,
+}
+
 /// Invariants: every reserved byte is charged to the budget, and is in a region that is out, in a
 /// mapping in progress, or among the leftovers. A region is in the address map while it is out.
 pub(crate) struct Backing {
-    pub(super) driver: Driver,
+    pub(crate) driver: Driver,
+    /// Its idle memory stays where it is until it is retired.
+    pub(crate) is_private: bool,
     pub(crate) capabilities: Capabilities,
     pub(crate) map: Arc<AddressMap>,
     pub(super) paging: Paging,
@@ -42,21 +55,22 @@ pub(crate) struct Backing {
     pub(super) leftovers: Mutex<VecDeque<Release>>,
     /// Whether there ever were any, which spares most sub-pools the lock.
     pub(super) has_had_leftovers: AtomicBool,
-    device: Arc<Group>,
-    member: Member,
+    pub(crate) device: Arc<Group>,
+    pub(super) member: Member,
     /// Whether the sub-pool is among each group's candidates.
     is_candidate: [AtomicBool; 2],
 }
 
 impl Backing {
     pub(crate) fn new(
-        (provider, capabilities): (Arc<dyn Provider>, Capabilities),
+        source: Source,
         map: Arc<AddressMap>,
         budget: Arc<Budget>,
         device: Arc<Group>,
         member: Member,
     ) -> Self {
-        let driver = Driver::new(provider, budget);
+        let Source { provider, sleeper, capabilities, is_private } = source;
+        let driver = Driver::new(provider, sleeper, budget);
         let paging = driver.ask(|provider| match provider.page_handles() {
             Some(handles) => Paging::Handles { maps_twice: handles.maps_twice() },
             None if provider.unmaps_any_pages() => Paging::Runs,
@@ -64,6 +78,7 @@ impl Backing {
         });
         Self {
             driver,
+            is_private,
             capabilities,
             map,
             paging: paging.unwrap_or(Paging::OneByOne),
@@ -84,6 +99,11 @@ impl Backing {
     #[inline]
     pub(crate) fn account(&self) -> &Account {
         &self.driver.account
+    }
+
+    /// The limit on its idle memory. A private pool's cannot be released, and so does not count.
+    pub(crate) fn cache_limit(&self) -> Option<&CacheLimit> {
+        self.budget().settings.cache_limit.as_ref().filter(|_| !self.is_private)
     }
 
     pub(crate) fn page_size(&self) -> usize {
@@ -107,7 +127,7 @@ impl Backing {
     }
 
     #[inline]
-    fn groups(&self) -> Groups<'_> {
+    pub(super) fn groups(&self) -> Groups<'_> {
         [&self.budget().group, &self.device]
     }
 

@@ -88,7 +88,7 @@ impl Backing {
     }
 
     /// Refuses to make many pages that would only have to be destroyed again.
-    fn check_device(&self, bytes: usize) -> Result<(), Error> {
+    pub(super) fn check_device(&self, bytes: usize) -> Result<(), Error> {
         if bytes / self.page_size() < MANY_PAGES || !self.has_page_handles() {
             return Ok(());
         }

@@ -88,7 +88,7 @@ impl Backing {
         };
         // A page that has moved is in a heap and, at its old address, also here.
         let left = self.leftovers.lock().iter().map(bytes).sum::<usize>();
-        let reserved = self.account().reserved();
+        let reserved = self.account().reserved() + self.account().own.asleep.now() as usize;
         (in_heaps..=in_heaps + left).contains(&reserved).then_some(()).ok_or_else(|| {
             format!("{reserved} bytes are reserved, with {in_heaps} in heaps and {left} left over")
         })
@@ -98,6 +98,10 @@ impl Backing {
     #[inline]
     pub(super) fn offer(&self, mut release: Release, released: &mut Released) -> bool {
         let is_gone = match &mut release {
+            // Freeing a region can wait for the device, which would end a capture.
+            Release::Region(region, _) if !region.is_virtual && self.is_capturing() => {
+                return self.put_off(release, released);
+            }
             Release::Region(region, runs) => {
                 runs.retain_mut(|run| !self.unmap(run, released));
                 runs.is_empty() && released.note(self.free_region(region))
@@ -114,11 +118,33 @@ impl Backing {
         };
         released.has_gone |= is_gone;
         if !is_gone {
-            self.has_had_leftovers.store(true, SeqCst);
-            self.leftovers.lock().push_back(release);
-            self.keep_candidate();
+            self.keep_leftover(release);
         }
         is_gone
+    }
+
+    fn keep_leftover(&self, release: Release) {
+        self.has_had_leftovers.store(true, SeqCst);
+        self.leftovers.lock().push_back(release);
+        self.keep_candidate();
+    }
+
+    #[inline]
+    fn is_capturing(&self) -> bool {
+        self.groups().iter().any(|group| group.is_capturing())
+    }
+
+    #[cold]
+    fn put_off(&self, release: Release, released: &mut Released) -> bool {
+        self.keep_leftover(release);
+        if !self.groups().iter().any(|group| group.put_off(&self.member)) {
+            // The captures have ended meanwhile.
+            let more = self.release_leftovers(true, false);
+            released.places.extend(more.places);
+            released.has_gone |= more.has_gone;
+            released.note(more.error.map_or(Ok(()), Err));
+        }
+        false
     }
 
     #[inline]

@@ -68,7 +68,7 @@ impl Cache {
         shared: Arc<Shared>,
         has_fast_paths: bool,
     ) -> Self {
-        let limit = shared.backing.budget().settings.cache_limit.clone();
+        let limit = shared.backing.cache_limit().cloned();
         let local = Local {
             used: LocalCount::default(),
             is_direct: limit.is_some(),

@@ -39,6 +39,8 @@ struct List {
     unattended: Vec<usize>,
     /// Where among those the next refill looks first.
     cursor: usize,
+    /// How many reasons there are to keep every allocation off the fast path.
+    pauses: usize,
     is_retired: bool,
 }
 
@@ -94,6 +96,7 @@ impl ThreadCaches {
             return None;
         }
         if let Some(&index) = list.attended.get(&slot) {
+            self.publish(&list, slot, index);
             return Some(self.get(&list, index));
         }
         let index = list.unattended.pop().unwrap_or_else(|| {
@@ -110,10 +113,25 @@ impl ThreadCaches {
         }
         list.attended.insert(slot, index);
         thread::on_exit(self.on_exit.clone());
-        if self.has_fast_paths {
-            self.by_slot[slot].store(ptr::from_ref(cache).cast_mut(), Release);
-        }
+        self.publish(&list, slot, index);
         Some(cache)
+    }
+
+    fn publish(&self, list: &List, slot: usize, index: usize) {
+        if self.has_fast_paths && list.pauses == 0 {
+            self.by_slot[slot].store(ptr::from_ref(self.get(list, index)).cast_mut(), Release);
+        }
+    }
+
+    /// Keeps every allocation off the fast path, until [`Self::resume`].
+    pub(crate) fn pause(&self) {
+        let mut list = self.list.lock();
+        list.pauses += 1;
+        list.attended.keys().for_each(|&slot| self.by_slot[slot].store(null_mut(), Release));
+    }
+
+    pub(crate) fn resume(&self) {
+        self.list.lock().pauses -= 1;
     }
 
     /// Leaves the cache of a thread that is ending to others, and returns its empty slabs.
@@ -198,10 +216,8 @@ impl ThreadCaches {
     /// Ends allocation, and makes every free go straight to its slab, so that the last one is
     /// noticed. A drain must follow.
     pub(crate) fn retire(&self) {
-        let mut list = self.list.lock();
-        list.is_retired = true;
-        list.attended.keys().for_each(|&slot| self.by_slot[slot].store(null_mut(), Release));
-        drop(list);
+        self.list.lock().is_retired = true;
+        self.pause();
         self.all().into_iter().for_each(|cache| cache.lock().retire());
     }
 

@@ -1,9 +1,12 @@
 //! The traits that users implement, and the values that pass through them.
 
 pub(crate) mod capabilities;
+pub(crate) mod copying;
 pub(crate) mod pages;
 pub(crate) mod provider;
 pub(crate) mod reclaim;
+#[cfg(target_os = "linux")]
+pub(crate) mod sharing;
 mod sizes;
 pub(crate) mod span;
 pub(crate) mod strategy;

@@ -4,7 +4,10 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::capabilities::Capabilities;
+use super::copying::Copying;
 use super::pages::PageHandles;
+#[cfg(target_os = "linux")]
+use super::sharing::Sharing;
 use crate::error::{Error, ErrorKind};
 
 /// The region, or range of addresses, that a provider is asked for.
@@ -127,6 +130,17 @@ pub unsafe trait Provider: Send + Sync + 'static {
         None
     }
 
+    /// Copies to and from the host, for memory that the CPU may not touch.
+    fn copying(&self) -> Option<&dyn Copying> {
+        None
+    }
+
+    /// Passes memory to other processes.
+    #[cfg(target_os = "linux")]
+    fn sharing(&self) -> Option<&dyn Sharing> {
+        None
+    }
+
     /// Whether the device can order allocations and frees on a stream. A sub-pool asks once, the
     /// first time that it needs to know.
     fn supports_streams(&self) -> bool {
@@ -183,6 +197,15 @@ unsafe impl<P: Provider + ?Sized> Provider for Arc<P> {
 
     fn page_handles(&self) -> Option<&dyn PageHandles> {
         P::page_handles(self)
+    }
+
+    fn copying(&self) -> Option<&dyn Copying> {
+        P::copying(self)
+    }
+
+    #[cfg(target_os = "linux")]
+    fn sharing(&self) -> Option<&dyn Sharing> {
+        P::sharing(self)
     }
 
     fn supports_streams(&self) -> bool {

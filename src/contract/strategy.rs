@@ -67,6 +67,11 @@ pub(crate) trait Placer: Send {
     fn free_unmapped(&mut self, span: Span, gaps: &[Range<usize>]);
     fn reclaim(&mut self, reclaim: &mut Reclaim<'_>);
     fn resize(&mut self, span: Span, size: usize) -> Option<Span>;
+
+    /// Takes exactly `span`, if it is free. Only a private pool's placer can.
+    fn allocate_at(&mut self, _span: Span) -> bool {
+        false
+    }
 }
 
 impl<S: Strategy> Placer for S {

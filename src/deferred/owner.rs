@@ -45,6 +45,8 @@ struct State {
     lanes: Lanes,
     /// The stream and epoch of each live block that was pending when it was handed out.
     loans: HashMap<usize, (u64, u64)>,
+    /// The ticket of each live block that has been exported, which is marked as lent too.
+    exported: HashMap<usize, Tickets>,
     held: HeldBlocks,
     used: LocalCount,
     is_retired: bool,
@@ -255,7 +257,10 @@ impl DeferredFrees {
         let faults = [
             (state.lanes.iter().all(|lane| lane.is_consistent()), "a lane's counts are wrong"),
             (state.held.iter().all(|held| !held.block.is_live()), "a held block is live"),
-            (state.loans.keys().all(is_lent), "a loan has no lent block"),
+            (
+                state.loans.keys().chain(state.exported.keys()).all(is_lent),
+                "a loan has no lent block",
+            ),
         ];
         faults.iter().find(|(holds, _)| !holds).map_or(Ok(()), |(_, fault)| Err(fault.to_string()))
     }
@@ -302,6 +307,25 @@ impl Locked<'_> {
         let (id, epoch) = loan.filter(|&(id, _)| stream.is_none_or(|stream| stream.id != id))?;
         let timeline = self.state.lanes.get(id)?.timeline.clone();
         Some(Ticket { timeline, epoch }).filter(|ticket| !ticket.is_complete())
+    }
+
+    /// Notes that a live block is not to be reused before `ticket`, unless it has been freed since
+    /// it was seen.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn export(&mut self, view: &BlockView, ticket: Ticket) -> bool {
+        view.mark_lent() && {
+            let tickets = self.state.exported.entry(view.base.addr().get()).or_default();
+            tickets.retain(|ticket| !ticket.is_complete());
+            tickets.push(ticket);
+            true
+        }
+    }
+
+    /// The tickets of a claimed block, if it has been exported.
+    #[inline(always)]
+    pub(crate) fn take_exported(&mut self, view: &BlockView) -> Option<Tickets> {
+        let may_be = view.is_lent() && !self.state.exported.is_empty();
+        may_be.then(|| self.state.exported.remove(&view.base.addr().get()))?
     }
 
     /// Leaves a block, which is unpooled or of a slab, in the lane of `stream`.

@@ -61,7 +61,7 @@ impl Heap {
             reserved: 0,
             in_use: 0,
             used: LocalCount::default(),
-            idle: backing.budget().settings.cache_limit.as_ref().map(CacheLimit::count),
+            idle: backing.cache_limit().map(CacheLimit::count),
             is_retired: false,
             index,
             owner,

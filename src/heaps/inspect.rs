@@ -1,5 +1,6 @@
 //! Looking into the heaps, for counters, snapshots and invariant checks.
 
+use std::num::NonZero;
 use std::ops::Range;
 
 use super::heap::Heap;
@@ -68,11 +69,28 @@ impl Heap {
             true => region.backed().iter().map(|run| (address(run.start), run.len())).collect(),
             false => vec![(base, size)],
         };
+        RegionSurvey {
+            base,
+            size,
+            backed,
+            blocks: self.records_in(region).flat_map(live_blocks).collect(),
+        }
+    }
+
+    /// In the order of their addresses. A span whose pages are coming or going has no record.
+    fn records_in(&self, region: &HeapRegion) -> impl Iterator<Item = SpanRef> {
         let spans: Vec<_> = region.occupancy.within(region.whole()).collect();
-        // A span whose pages are coming or going has no record.
-        let records =
-            spans.iter().rev().filter_map(|span| self.backing.map.span_at(address(span.start)));
-        RegionSurvey { base, size, backed, blocks: records.flat_map(live_blocks).collect() }
+        let record =
+            |span: Range<usize>| self.backing.map.span_at(region.held.at(span.start).addr().get());
+        spans.into_iter().rev().filter_map(record)
+    }
+
+    /// Each span that is open, with its first address and whether its first block is live.
+    pub(crate) fn spans(&self) -> Vec<(Span, NonZero<usize>, bool)> {
+        let records = self.regions.iter().flat_map(|region| self.records_in(region));
+        records
+            .map(|record| (record.span(), record.block(0).ptr().addr(), record.block(0).is_live()))
+            .collect()
     }
 
     /// Counts the heap's bytes afresh, and compares them with what it has kept count of.

@@ -4,6 +4,7 @@
 //! A heap is single-threaded, and lives behind a lock. It never calls a provider or a stream: it
 //! says what it needs, or what should go, and the sub-pool sees to that once the lock is released.
 
+mod fixed;
 mod free;
 mod heap;
 mod inspect;
@@ -19,6 +20,7 @@ mod region;
 mod repetition;
 mod unpooled;
 
+pub(crate) use fixed::Fixed;
 pub(crate) use heap::{Heap, SharedHeap};
 pub(crate) use owner::{Found, Heaps, NewStrategy, Search};
 pub(crate) use place::Need;

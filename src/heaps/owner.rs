@@ -27,7 +27,7 @@ const DETOURS: usize = 8;
 /// Only a strategy that gives one span over and over gets this far.
 const ENDLESS: usize = 1 << 20;
 
-pub(crate) type NewStrategy = Box<dyn Fn() -> Box<dyn Placer> + Send + Sync>;
+pub(crate) type NewStrategy = Arc<dyn Fn() -> Box<dyn Placer> + Send + Sync>;
 
 /// A request for a span, and who makes it.
 #[derive(Clone, Copy)]
@@ -100,7 +100,7 @@ impl Heaps {
         if let Some(heap) = self.slots[index].get() {
             return Ok(heap);
         }
-        let strategy = contain(ErrorKind::Strategy, &self.new_strategy)?;
+        let strategy = contain(ErrorKind::Strategy, &*self.new_strategy)?;
         let heap = Heap::new(strategy, self.may_park, index, self.owner, self.backing.clone());
         Ok(self.slots[index].set(Box::new(Padded(Lock::new(heap)))))
     }
@@ -267,6 +267,11 @@ impl Heaps {
     #[inline]
     pub(crate) fn close_unpooled(&self, record: SpanRef) -> Release {
         self.unpooled.lock().close(record, &self.backing)
+    }
+
+    /// Gives the shared counters the used bytes that they do not have.
+    pub(crate) fn publish(&self) {
+        self.iter().for_each(|heap| heap.lock().used.publish(self.backing.account()));
     }
 
     /// For each heap, the latest ticket of each stream that has pending frees in it.

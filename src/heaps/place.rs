@@ -142,6 +142,14 @@ impl Heap {
         }
     }
 
+    /// Opens a single block where one has been before, in a private pool, unless that is taken.
+    pub(crate) fn place_at(&mut self, span: Span) -> Option<SpanRef> {
+        (!self.is_retired && self.strategy.allocate_at(span)).then(|| {
+            self.occupy(span);
+            self.open(span, SpanRequest::new(span.size, 1))
+        })
+    }
+
     /// The streams that are busy here, other than `stream`.
     pub(super) fn residents(&self, stream: Option<&Timeline>) -> Tickets {
         let tickets = self.streams.iter().chain(&self.newcomer);

@@ -19,7 +19,7 @@ fn full<const N: usize>() -> (Heaps, [SpanRef; N]) {
     let capabilities = backing.capabilities.clone();
     let plan = Arena::plan(&config, &capabilities).unwrap();
     let new_strategy =
-        Box::new(move || Box::new(<Arena as Strategy>::new(&config, &capabilities)) as _);
+        Arc::new(move || Box::new(<Arena as Strategy>::new(&config, &capabilities)) as _);
     let heaps = Heaps::new(new_strategy, &plan, Backing::nobody(), backing.clone());
     let request = SpanRequest { may_grow: true, ..SpanRequest::new(MIB, 1) };
     let spans = [(); N].map(|()| {

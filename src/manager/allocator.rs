@@ -65,7 +65,7 @@ impl PoolAllocator {
         if let Some(found) = &stay {
             // A block that would be left less than half full moves, unless it can shrink.
             let fits = new.size() <= found.size && new.size() >= found.size / 2;
-            if fits || self.0.pool().resize(found.block, new.size()) {
+            if fits || (!found.is_lent() && self.0.pool().resize(found.block, new.size())) {
                 return Some(bytes(found.base, found.block.span.block_size()));
             }
         }

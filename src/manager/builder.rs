@@ -12,10 +12,10 @@ use super::log::Log;
 use super::pool_manager::{Key, Mapping, PoolManager};
 use super::registry::Registry;
 use super::sub_pool::SubPool;
-use crate::backing::{CacheLimit, Settings};
+use crate::backing::{CacheLimit, OnShortage, Settings};
 use crate::contract::provider::Provider;
 use crate::contract::strategy::Strategy;
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Shortage};
 use crate::map::Tag;
 
 impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
@@ -27,9 +27,7 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
     pub fn builder(
         mapping: impl Fn(&K) -> Result<SubPool<S, P>, Error> + Send + Sync + 'static,
     ) -> Builder<K, S, P> {
-        Builder::new(Box::new(move |key, largest_pooled| {
-            mapping(key)?.into_blueprint(largest_pooled)
-        }))
+        Builder::new(Box::new(move |key, settings| mapping(key)?.into_blueprint(settings)))
     }
 }
 
@@ -103,6 +101,30 @@ impl<K: Key, S, P> Builder<K, S, P> {
     /// by default.
     pub fn pending_timeout(mut self, timeout: Duration) -> Self {
         self.settings.pending_timeout = timeout;
+        self
+    }
+
+    /// Whether sub-pools can [sleep](crate::SubPoolHandle::sleep), where their providers have virtual
+    /// memory. Their regions are then whole pages of that. Off by default.
+    pub fn may_sleep(mut self, allowed: bool) -> Self {
+        self.settings.may_sleep = allowed;
+        self
+    }
+
+    /// Calls `callback` with the key of a request that is about to fail for lack of memory, and
+    /// tries again for as long as it returns `true`.
+    ///
+    /// No lock is held, so it may free blocks, and allocate under other keys. An allocation of its
+    /// own that fails does not call it again, and a panic passes to the caller. The manager keeps it alive, so it should reach the
+    /// manager by handles that it can drop, or through a `Weak`.
+    pub fn on_shortage(
+        mut self,
+        callback: impl Fn(&K, &Shortage) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        let typed = move |key: &dyn Any, shortage: &Shortage| {
+            key.downcast_ref().is_some_and(|key| callback(key, shortage))
+        };
+        self.settings.on_shortage = Some(OnShortage(Arc::new(typed)));
         self
     }
 

@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::block::Block;
+use crate::backing::Contents;
 use crate::contract::capabilities::Capabilities;
 use crate::contract::stream::Fence;
 use crate::error::Error;
@@ -19,7 +20,7 @@ use crate::pool::{Pool, Scope, Stats};
 /// after its key is removed or its manager dropped.
 #[derive(Clone)]
 pub struct SubPoolHandle {
-    _lease: Arc<Lease>,
+    lease: Arc<Lease>,
     // What the lease leads to. The fast paths are chains of loads, and these make them shorter.
     pool: NonNull<Pool>,
     map: NonNull<AddressMap>,
@@ -47,14 +48,18 @@ impl SubPoolHandle {
         Self {
             pool: (&*pool).into(),
             map: (&*pool.backing.map).into(),
-            _lease: Arc::new(Lease(pool)),
+            lease: Arc::new(Lease(pool)),
         }
     }
 
     #[inline]
-    pub(super) fn pool(&self) -> &Pool {
+    pub(crate) fn pool(&self) -> &Pool {
         // SAFETY: the lease keeps the sub-pool alive.
         unsafe { self.pool.as_ref() }
+    }
+
+    pub(super) fn shared_pool(&self) -> Arc<Pool> {
+        self.lease.0.clone()
     }
 
     #[inline]
@@ -120,6 +125,56 @@ impl SubPoolHandle {
         fences: impl IntoIterator<Item = Box<dyn Fence>>,
     ) -> Result<(), Error> {
         self.scope().free_after(ptr, fences.into_iter().collect())
+    }
+
+    /// Frees a block of any sub-pool of the same manager, once the work now on each of `streams` is
+    /// done. Unlike fences for [`free_after`](Self::free_after), this records nothing until the
+    /// memory is wanted, so it also works while a stream is being captured.
+    ///
+    /// # Safety
+    ///
+    /// As for [`PoolManager::free`](crate::PoolManager::free), except that work on the block may
+    /// still be queued on those streams.
+    pub unsafe fn free_after_streams<'a>(
+        &self,
+        ptr: NonNull<u8>,
+        streams: impl IntoIterator<Item = &'a StreamHandle>,
+    ) -> Result<(), Error> {
+        let streams: Vec<_> = streams.into_iter().map(|stream| &stream.timeline).collect();
+        self.scope().free_after_streams(ptr, &streams)
+    }
+
+    /// Gives back all the sub-pool's memory, while its blocks stay live at their addresses. It first
+    /// waits for pending frees. Until it [wakes](Self::wake), allocating fails and freeing works.
+    ///
+    /// # Errors
+    ///
+    /// Nothing changes if the manager [may not sleep](crate::Builder::may_sleep), a block is exported,
+    /// or the contents cannot be kept. If the provider refuses to take a page, the sub-pool
+    /// [is asleep](Self::is_asleep) with some memory, and either call can follow.
+    ///
+    /// # Safety
+    ///
+    /// From now until it has woken, neither the CPU nor a device uses a block of this sub-pool. That
+    /// includes the collections that live in it. Contents that are discarded are uninitialised then.
+    pub unsafe fn sleep(&self, contents: Contents) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        unsafe { self.pool().sleep(contents) }
+    }
+
+    /// Puts memory behind the blocks of a sleeping sub-pool again, with the contents that were kept.
+    ///
+    /// # Errors
+    ///
+    /// No room, even after other sub-pools' idle memory has gone. It then sleeps on, with its
+    /// contents, and can be woken later.
+    pub fn wake(&self) -> Result<(), Error> {
+        self.pool().wake()
+    }
+
+    /// Whether it is [asleep](Self::sleep).
+    pub fn is_asleep(&self) -> bool {
+        self.pool().is_asleep()
     }
 
     /// Whether the device supports stream-ordered calls. Without that, they fail as

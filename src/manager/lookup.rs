@@ -7,7 +7,7 @@ use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::ptr::NonNull;
 
 use crate::contract::capabilities::{DeviceId, MemoryType};
-use crate::map::{BlockView, LabelRef};
+use crate::map::{BlockView, ImportedBlock, LabelRef};
 
 /// Names a manager. No id is ever used twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -28,6 +28,7 @@ pub struct Lookup {
     base: NonNull<u8>,
     size: usize,
     region: (NonNull<u8>, usize),
+    is_imported: bool,
     pub(super) label: LabelRef,
 }
 
@@ -39,7 +40,18 @@ unsafe impl Sync for Lookup {}
 impl Lookup {
     #[inline]
     pub(super) fn new((view, label): (BlockView, LabelRef)) -> Self {
-        Self { base: view.base, size: view.size, region: view.region, label }
+        Self { base: view.base, size: view.size, region: view.region, is_imported: false, label }
+    }
+
+    pub(super) fn imported((block, label): (ImportedBlock, LabelRef)) -> Self {
+        Self { base: block.base, size: block.size, region: block.region, is_imported: true, label }
+    }
+
+    /// Whether the block is another process's. Its key and manager are then those that opened it,
+    /// its region is what was mapped for it, and it cannot be freed here.
+    #[inline]
+    pub fn is_imported(&self) -> bool {
+        self.is_imported
     }
 
     /// The block's first byte.

@@ -16,19 +16,20 @@ use super::handle::SubPoolHandle;
 use super::keys::KeyTable;
 use super::log::Log;
 use super::lookup::{Lookup, ManagerId};
+use super::private::PrivatePool;
 use super::registry::Registry;
 use super::snapshot::{Leak, Report, SubPoolSnapshot};
+use crate::backing::Settings;
 use crate::contract::provider::Provider;
 use crate::contract::strategy::Strategy;
 use crate::contract::stream::Fence;
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 use crate::map::{AddressMap, Identity, Tag};
 use crate::order::StreamHandle;
 use crate::pool::{Blueprint, Observer, Pool, Request, Scope, Stats};
 
 /// The user's mapping, given the manager's largest pooled size.
-pub(super) type Mapping<K> =
-    Box<dyn Fn(&K, Option<usize>) -> Result<Blueprint, Error> + Send + Sync>;
+pub(super) type Mapping<K> = Box<dyn Fn(&K, &Settings) -> Result<Blueprint, Error> + Send + Sync>;
 
 /// What can be a manager's key: any type with these traits.
 pub trait Key: Hash + Eq + Clone + Send + Sync + 'static {}
@@ -126,7 +127,7 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
     fn make_sub_pool(&self, key: &Arc<K>) -> Result<SubPoolHandle, Error> {
         let Inner { id, registry, family, mapping, log, .. } = &*self.inner;
         family.budget.check_open()?;
-        let mut blueprint = mapping(key, family.budget.settings.largest_pooled)?;
+        let mut blueprint = mapping(key, &family.budget.settings)?;
         blueprint.observers.extend(log.clone().map(|log| log as Arc<dyn Observer>));
         let identity = Identity {
             key: key.clone(),
@@ -141,6 +142,20 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
         Ok(SubPoolHandle::new(pool))
     }
 
+    /// A new private pool, which has the provider of `key` and counts towards this manager.
+    pub fn private_pool(&self, key: &K) -> Result<PrivatePool, Error> {
+        let (Inner { registry, family, .. }, parent) = (&*self.inner, self.sub_pool(key)?);
+        family.budget.check_open()?;
+        let (blueprint, identity) = (parent.pool().blueprint.private(), parent.pool().identity());
+        let pool = registry.add_pool(
+            blueprint,
+            Identity { tag: None, ..identity },
+            family.budget.clone(),
+        )?;
+        family.enrol(&pool);
+        Ok(PrivatePool::new(SubPoolHandle::new(pool), parent))
+    }
+
     /// The sub-pool of `key` as a Rust allocator. Refused as
     /// [`Unsupported`](crate::ErrorKind::Unsupported) unless the CPU may read and write its memory.
     pub fn allocator(&self, key: &K) -> Result<PoolAllocator, Error> {
@@ -150,8 +165,17 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
     /// Retires the sub-pool of `key`, as when a context goes away, and returns whether there was one.
     ///
     /// Its idle memory goes now. Live blocks and handles stay valid, and its provider is dropped
-    /// after the last of them. Using the key again runs the mapping again.
+    /// after the last of them. Using the key again runs the mapping again. A key that has a
+    /// [`PrivatePool`] is refused, as the routes to that would be lost.
     pub fn remove(&self, key: &K) -> Result<bool, Error> {
+        let has_private =
+            |handle: SubPoolHandle| Arc::strong_count(&handle.pool().private_pools) > 1;
+        if self.inner.keys.get(key).is_some_and(has_private) {
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                "cannot remove a key that has a private pool",
+            ));
+        }
         self.inner.keys.remove(key).map_or(Ok(false), |handle| handle.pool().trim(0).map(|()| true))
     }
 

@@ -24,7 +24,7 @@ use crate::sync::Mutex;
 /// which is what a manager has by default. Clones are the same registry.
 #[derive(Clone)]
 pub struct Registry {
-    pub(super) map: Arc<AddressMap>,
+    pub(crate) map: Arc<AddressMap>,
     members: Arc<Members>,
 }
 
@@ -75,7 +75,8 @@ impl Registry {
 
     #[inline(never)]
     fn lookup_slowly(&self, ptr: *const u8) -> Option<Lookup> {
-        self.map.identify(ptr.addr()).map(Lookup::new)
+        let imported = || self.map.identify_imported(ptr.addr()).map(Lookup::imported);
+        self.map.identify(ptr.addr()).map(Lookup::new).or_else(imported)
     }
 
     /// Frees a block of any of the registry's managers, even one that has been dropped.

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::backing::{Settings, Sleeper};
 use crate::contract::provider::Provider;
 use crate::contract::strategy::{Placer, Strategy};
 use crate::error::{Error, ErrorKind, contain};
@@ -42,21 +43,26 @@ impl<S: Strategy, P: Provider> SubPool<S, P> {
         self
     }
 
-    pub(super) fn into_blueprint(
-        self,
-        managers_largest_pooled: Option<usize>,
-    ) -> Result<Blueprint, Error> {
+    pub(super) fn into_blueprint(self, settings: &Settings) -> Result<Blueprint, Error> {
         let Self { config, provider, largest_pooled, usual_largest_pooled, observer } = self;
         let capabilities = provider.capabilities();
         capabilities.validate()?;
-        let mut plan = contain(ErrorKind::Strategy, || S::plan(&config, &capabilities))??;
+        let theirs = Sleeper::capabilities_of(&capabilities).filter(|_| settings.may_sleep);
+        let theirs = theirs.unwrap_or_else(|| capabilities.clone());
+        let mut plan = contain(ErrorKind::Strategy, || S::plan(&config, &theirs))??;
         plan.largest_pooled = largest_pooled
-            .or(managers_largest_pooled)
+            .or(settings.largest_pooled)
             .unwrap_or(plan.largest_pooled.min(usual_largest_pooled));
-        let theirs = capabilities.clone();
-        let new_strategy = Box::new(move || Box::new(S::new(&config, &theirs)) as Box<dyn Placer>);
+        let new_strategy = Arc::new(move || Box::new(S::new(&config, &theirs)) as Box<dyn Placer>);
         let observers = observer.into_iter().collect();
-        Ok(Blueprint { provider: Arc::new(provider), capabilities, plan, new_strategy, observers })
+        Ok(Blueprint {
+            provider: Arc::new(provider),
+            capabilities,
+            plan,
+            new_strategy,
+            observers,
+            is_private: false,
+        })
     }
 }
 

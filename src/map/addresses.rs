@@ -1,11 +1,11 @@
 //! The map itself: its regions, its table and its records.
 
-use std::cell::LazyCell;
 use std::collections::BTreeMap;
 use std::num::NonZero;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use super::imports::{ImportedBlock, Imports};
 use super::label::{LabelRef, Labels, OwnedLabelSet};
 use super::record::{BlockRef, BlockView, SpanInfo, SpanRef};
 use super::store::RecordStore;
@@ -18,6 +18,7 @@ pub(crate) struct AddressMap {
     pub(crate) records: RecordStore,
     /// The last address of each region, by its first.
     regions: Mutex<BTreeMap<usize, usize>>,
+    pub(crate) imports: Imports,
     labels: Arc<Labels>,
 }
 
@@ -27,6 +28,7 @@ impl AddressMap {
             table: Table::new(),
             records: RecordStore::default(),
             regions: Mutex::default(),
+            imports: Imports::default(),
             labels: Arc::default(),
         }
     }
@@ -58,13 +60,7 @@ impl AddressMap {
     pub(crate) fn remove_region(&self, base: usize) {
         let mut regions = self.regions.lock();
         if let Some(last) = regions.remove(&base) {
-            // A node that has part of this region can have others only if it has a neighbour.
-            let before = regions.range(..base).next_back().map(|(_, last)| last);
-            let after = LazyCell::new(|| regions.range(base..).next().map(|(first, _)| first));
-            self.table.prune(base..=last, |node| {
-                before.is_some_and(|last| last >= node.start())
-                    || after.is_some_and(|first| first <= node.end())
-            });
+            self.table.prune(base..=last, |node| overlaps(&regions, node));
         }
     }
 
@@ -147,6 +143,11 @@ impl AddressMap {
         // SAFETY: as in `identify_at_once`.
         let label = unsafe { self.labels.read(view.label_set) }?;
         view.is_current().then_some((view, label))
+    }
+
+    /// The imported block that contains `address`, and a hold on its importer's identity.
+    pub(crate) fn identify_imported(&self, address: usize) -> Option<(ImportedBlock, LabelRef)> {
+        self.imports.identify(address, &self.labels)
     }
 
     /// The open span that starts at `address`.

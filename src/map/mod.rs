@@ -1,6 +1,7 @@
 //! The address map of a registry: which regions exist, and which block an address belongs to.
 
 mod addresses;
+mod imports;
 mod label;
 mod record;
 mod recycler;
@@ -8,6 +9,7 @@ mod store;
 mod table;
 
 pub(crate) use addresses::AddressMap;
+pub(crate) use imports::ImportedBlock;
 pub use label::Tag;
 pub(crate) use label::{Identity, LabelRef, OldLabel, OwnedLabelSet};
 pub(crate) use record::{BlockRef, BlockView, Class, END, Link, SpanInfo, SpanOwner, SpanRef};

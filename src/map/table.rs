@@ -152,10 +152,10 @@ impl Table {
         for part in parts(addresses, ZONE) {
             let Some(bucket) = self.bucket(*part.start()) else { continue };
             let zone = bucket.zone();
-            for leaf_part in parts(part.clone(), LEAF) {
-                let link = zone.leaf_link(*leaf_part.start());
+            let (first, last) = (part.start() % ZONE / LEAF, part.end() % ZONE / LEAF);
+            for (index, link) in zone.leaves[first..last + 1].iter().enumerate() {
                 if let Some(leaf) = NonNull::new(link.load(Relaxed))
-                    && !in_use(whole(*leaf_part.start(), LEAF))
+                    && !in_use(whole(part.start() / LEAF * LEAF + index * LEAF, LEAF))
                 {
                     link.store(null_mut(), Release);
                     leaves.put(leaf);

@@ -58,6 +58,12 @@ impl Ticket {
         Self { timeline: Arc::new(timeline), epoch: 1 }
     }
 
+    #[cfg(target_os = "linux")]
+    /// A ticket that only [`Timeline::complete`] completes.
+    pub(crate) fn for_hold() -> Self {
+        Self { timeline: Arc::new(Timeline::new(None)), epoch: 1 }
+    }
+
     /// A ticket that the next fence on `timeline` completes.
     pub(crate) fn for_work_so_far(timeline: &Arc<Timeline>) -> Self {
         Self { timeline: timeline.clone(), epoch: timeline.open.load(Acquire) }
@@ -126,6 +132,8 @@ struct State {
     stream: Option<Arc<dyn Stream>>,
     /// Calls into the stream that are in progress.
     calls: usize,
+    /// Work goes into a graph, so the stream must not be called.
+    is_capturing: bool,
     /// Not yet seen complete, by rising epoch.
     fences: VecDeque<Recorded>,
     failure: Option<Error>,
@@ -165,6 +173,10 @@ impl Timeline {
     fn fence_now(&self) -> u64 {
         // Nobody else may ever poll, so this is what keeps the queue of fences short.
         while self.oldest().is_some_and(|oldest| self.query(&oldest)) {}
+        if self.state.lock().is_capturing {
+            // The end of the capture records the fence.
+            return self.open.load(Acquire);
+        }
         self.record().map(|recorded| recorded.epoch).unwrap_or_else(|error| {
             self.fail(error);
             u64::MAX
@@ -289,6 +301,27 @@ impl Timeline {
         drop(stream);
     }
 
+    /// Makes no call into the stream from the time that this returns, until [`Self::end_capture`].
+    pub(crate) fn begin_capture(&self) -> Result<(), Error> {
+        // So that the frees so far can complete meanwhile.
+        self.record()?;
+        let mut state = self.state.lock();
+        if std::mem::replace(&mut state.is_capturing, true) {
+            return Err(Error::new(ErrorKind::Unsupported, "the stream is being captured"));
+        }
+        while state.calls > 0 {
+            state = self.no_calls.wait(state);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn end_capture(&self) {
+        self.state.lock().is_capturing = false;
+        if self.eager {
+            self.fence_now();
+        }
+    }
+
     pub(crate) fn add_listener(&self, listener: Weak<dyn Listener>) {
         push_pruning(&mut self.state.lock().listeners, listener, |other| other.strong_count() > 0);
     }
@@ -309,6 +342,9 @@ impl Timeline {
             let mut state = self.state.lock();
             let retired = || Error::new(ErrorKind::Unsupported, "the stream is retired");
             let stream = state.stream.clone().ok_or_else(retired)?;
+            if state.is_capturing {
+                return Err(Error::new(ErrorKind::Unsupported, "the stream is being captured"));
+            }
             state.calls += 1;
             stream
         };
@@ -352,9 +388,10 @@ impl Timeline {
                     self.state.lock().fences.back().filter(|last| last.epoch >= epoch).cloned();
                 last.map(Some).ok_or(error)
             }),
-            None => {
-                self.health().and(Err(Error::new(ErrorKind::Provider, "no fence covers the free")))
-            }
+            None => self.health().and(Err(Error::new(
+                ErrorKind::Provider,
+                "a freed block is still exported, or no fence covers its free",
+            ))),
             found => Ok(found),
         }
     }
@@ -387,7 +424,7 @@ impl Timeline {
         answer
     }
 
-    fn complete(&self, epoch: u64) {
+    pub(crate) fn complete(&self, epoch: u64) {
         let mut state = self.state.lock();
         if state.failure.is_none() {
             self.completed.fetch_max(epoch, Release);

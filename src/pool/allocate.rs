@@ -38,7 +38,7 @@ impl Pool {
         size: usize,
         align: usize,
     ) -> Result<Option<BlockRef>, Error> {
-        if self.span_sizes.contains(&size) {
+        if self.span_sizes.contains(&size) && !self.has_detours() {
             return Ok(self.heaps.place_for_thread(size, align)?.map(|span| span.block(0)));
         }
         Ok(self.allocate_in_own_slab(size, align))
@@ -64,6 +64,9 @@ impl Pool {
         stream: &Arc<Timeline>,
     ) -> Result<BlockRef, Error> {
         stream.health()?;
+        if self.has_detours() {
+            return self.allocate_slowly(&Request { size, align, stream: Some(stream) });
+        }
         let mut lanes = self.deferred.lock_with(stream)?;
         let ready = if self.span_sizes.contains(&size) {
             let home = *lanes.home(stream);
@@ -84,7 +87,17 @@ impl Pool {
     /// Serves any request, with as much effort as it takes.
     #[cold]
     pub(crate) fn allocate_slowly(&self, request: &Request<'_>) -> Result<BlockRef, Error> {
-        let (Request { size, align, .. }, result) = (*request, self.serve(request));
+        let Request { size, align, stream } = *request;
+        let result = match self.has_detours().then(|| self.detour(request)) {
+            Some(Ok(Some(private))) => {
+                return stream.map_or_else(
+                    || private.allocate(size, align),
+                    |on| private.allocate_on(size, align, on),
+                );
+            }
+            Some(Err(error)) => Err(error),
+            _ => self.serve(request),
+        };
         self.observers.allocated(result.as_ref().ok().copied(), size, request.timeline());
         result.map_err(|error| {
             error.context(format_args!("cannot allocate {size} bytes at alignment {align}"))
@@ -95,11 +108,14 @@ impl Pool {
     #[inline]
     fn serve(&self, request: &Request<'_>) -> Result<BlockRef, Error> {
         let (budget, route) = (self.budget(), self.route_of(request));
-        request.check(budget.max_size())?;
+        match request.check(budget.max_size()) {
+            Err(error) if error.is_shortage() => return self.recover(request, route, error),
+            checked => checked?,
+        }
         budget.check_open()?;
         let attempt = |effort, may_grow| {
             let may_wait = budget.settings.device_waits;
-            self.attempt(request, &route, Attempt { effort, may_grow, may_wait, shortage: None })
+            self.attempt(request, &route, Attempt { effort, may_grow, may_wait, room: None })
         };
         // An unpooled block can only come from a stream's lane.
         if !matches!(route, Route::Unpooled) || self.deferred.is_used() {

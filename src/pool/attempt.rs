@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::grow::Grower;
 use super::request::{Request, Route};
-use super::room::Shortage;
+use super::room::Room;
 use super::state::Pool;
 use crate::caches::{Cache, EmptySlabs};
 use crate::contract::span::{Effort, SpanRequest};
@@ -22,7 +22,7 @@ pub(super) struct Attempt<'a> {
     /// Whether a stream may be made to wait for others, on the device.
     pub(super) may_wait: bool,
     /// With this, growth makes room, and any thread's slab may serve.
-    pub(super) shortage: Option<&'a Shortage<'a>>,
+    pub(super) room: Option<&'a Room<'a>>,
 }
 
 impl Pool {
@@ -42,7 +42,7 @@ impl Pool {
         match *route {
             Route::Slab(class, shape) => {
                 let cache = self.caches.attach().ok_or_else(Error::closed)?;
-                let refill = || self.refill(cache, class, attempt.shortage.is_some());
+                let refill = || self.refill(cache, class, attempt.room.is_some());
                 if !attempt.may_grow
                     && let Some(block) = lend(Wanted::OfSlab(class)).or_else(refill)
                 {
@@ -57,7 +57,7 @@ impl Pool {
             }
             Route::Unpooled if attempt.may_grow => {
                 let SpanRequest { size, align, .. } = request.alone();
-                let held = self.get_region(size, align, attempt.shortage)?;
+                let held = self.get_region(size, align, attempt.room)?;
                 Ok(Some(self.heaps.open_unpooled(held, size).block(0)))
             }
             Route::Unpooled => Ok(lend(Wanted::Unpooled(shaped(request.alone())))),
@@ -80,7 +80,7 @@ impl Pool {
         &self,
         request: SpanRequest,
         stream: Option<&Arc<Timeline>>,
-        Attempt { may_wait, shortage, .. }: Attempt<'_>,
+        Attempt { may_wait, room, .. }: Attempt<'_>,
     ) -> Result<Option<SpanRef>, Error> {
         let home = match stream {
             Some(stream) => *self.deferred.lock().home(stream),
@@ -88,7 +88,7 @@ impl Pool {
         };
         let search = Search { request, stream: stream.map(|stream| &**stream), home, may_wait };
         let Some(found) = self.heaps.find(search)? else { return Ok(None) };
-        let span = self.complete(found, &Grower { request, stream, may_wait, shortage })?;
+        let span = self.complete(found, &Grower { request, stream, may_wait, room })?;
         match stream {
             _ if span.heap() == home => {}
             Some(stream) => {

@@ -166,14 +166,18 @@ impl Pool {
         self.trim(0)
     }
 
-    /// Blocks until every pending free is complete, and then shuts the sub-pool.
-    pub(crate) fn close(&self) -> Vec<Error> {
+    /// Blocks until every pending free is complete, and returns the errors of those that fail.
+    pub(super) fn wait_for_pending(&self) -> Vec<Error> {
         let mut tickets = self.open_tickets();
         tickets.sort_by_key(|ticket| (ticket.timeline.id, std::cmp::Reverse(ticket.epoch)));
         tickets.dedup_by_key(|ticket| ticket.timeline.id);
         let wait =
             |ticket: &Ticket| self.budget().call(|| ticket.timeline.wait(ticket.epoch))?.err();
-        let mut errors: Vec<_> = tickets.iter().filter_map(wait).collect();
+        tickets.iter().filter_map(wait).collect()
+    }
+
+    pub(crate) fn close(&self) -> Vec<Error> {
+        let mut errors = self.wait_for_pending();
         errors.extend(self.shut().err());
         errors
     }

@@ -47,6 +47,20 @@ impl Errors {
 pub(crate) fn drop_block(block: BlockRef) {
     if block.claim_own() {
         drop_claimed(block);
+    } else {
+        drop_exported(block);
+    }
+}
+
+#[cold]
+fn drop_exported(block: BlockRef) {
+    if !block.is_live() {
+        return;
+    }
+    let pool = pool_of(block.span).pin();
+    if let Some(view) = pool.backing.map.find(block.ptr().addr().get()).filter(|view| view.claim())
+    {
+        pool.budget().note(pool.free_lent(&view));
     }
 }
 

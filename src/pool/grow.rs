@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::room::Shortage;
+use super::room::Room;
 use super::state::Pool;
 use crate::backing::{HeldRegion, Mapping, PageRun, Release, Released};
 use crate::contract::PAGE;
@@ -19,7 +19,7 @@ pub(super) struct Grower<'a> {
     pub(super) stream: Option<&'a Arc<Timeline>>,
     /// Whether the stream may be made to wait for others, on the device.
     pub(super) may_wait: bool,
-    pub(super) shortage: Option<&'a Shortage<'a>>,
+    pub(super) room: Option<&'a Room<'a>>,
 }
 
 impl Pool {
@@ -40,9 +40,8 @@ impl Pool {
     }
 
     fn add_region(&self, heap: usize, growth: Growth, grower: &Grower<'_>) -> Result<Found, Error> {
-        let Grower { request, shortage, .. } = *grower;
-        let size =
-            if shortage.is_some() { growth.minimum } else { self.backing.region_size(growth) };
+        let Grower { request, room, .. } = *grower;
+        let size = if room.is_some() { growth.minimum } else { self.backing.region_size(growth) };
         let mut round = Round::before_growth(size, self.budget());
         let mut trade = || self.reclaim_from(self.heaps.get(heap), &mut round);
         match trade() {
@@ -52,7 +51,7 @@ impl Pool {
         let addresses = || self.backing.get_addresses(growth.minimum, request.align);
         let held = match growth.is_virtual.then(addresses).flatten() {
             Some(held) => held,
-            None => self.get_region(size, request.align, shortage)?,
+            None => self.get_region(size, request.align, room)?,
         };
         self.heaps.add_region(heap, held, request).map_err(|(error, release)| {
             self.budget().note(self.release([*release], None));
@@ -65,10 +64,10 @@ impl Pool {
         &self,
         size: usize,
         align: usize,
-        shortage: Option<&Shortage<'_>>,
+        room: Option<&Room<'_>>,
     ) -> Result<HeldRegion, Error> {
         let needs = |error| (error, self.backing.request_for(size, align).size());
-        self.with_room(shortage, |turn| self.backing.get_region(size, align, turn).map_err(needs))
+        self.with_room(room, |turn| self.backing.get_region(size, align, turn).map_err(needs))
     }
 
     /// Whether any of `tickets` has completed, or `waiter` now waits for it on the device.
@@ -114,7 +113,7 @@ impl Pool {
         let wanted = self.heaps.bytes_to_move(heap, grower.request, mapping.missing());
         let runs = self.take_idle_pages(heap, wanted, grower);
         runs.iter().for_each(|run| mapping.add_moving(run));
-        let filled = self.with_room(grower.shortage, |turn| {
+        let filled = self.with_room(grower.room, |turn| {
             self.backing.fill(mapping, turn).map_err(|error| (error, mapping.missing()))
         });
         if let Err(error) = filled {

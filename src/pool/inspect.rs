@@ -28,14 +28,16 @@ impl Stats {
             idle.deferred += deferred.complete;
             idle.heaps += heaps.outside_spans.saturating_sub(heaps.pending);
         }
-        let reserved = counters.reserved.now() as usize;
-        let used = unpublished.saturating_add_signed(counters.used.now()).min(reserved);
+        let reserved = counters.reserved.now().max(0) as usize;
+        let asleep = counters.asleep.now().max(0) as usize;
+        let used = unpublished.saturating_add_signed(counters.used.now()).min(reserved + asleep);
         idle.caches = in_spans.saturating_sub(used);
-        idle.backing = reserved.saturating_sub(in_heaps);
+        idle.backing = (reserved + asleep).saturating_sub(in_heaps);
         Self {
             used,
             pending,
             reserved,
+            asleep,
             peak_used: counters.used.peak().max(used),
             peak_reserved: counters.reserved.peak().max(reserved),
             provider_allocations: counters.provider_allocations.load(Relaxed),

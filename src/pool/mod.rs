@@ -4,22 +4,31 @@
 mod allocate;
 mod attempt;
 mod drain;
+#[cfg(target_os = "linux")]
+mod export;
 mod free;
 mod grow;
 mod inspect;
+mod layout;
 mod observer;
 mod ordered;
 mod recover;
 mod release;
 mod request;
 mod room;
+mod routes;
 mod scope;
+mod sleep;
 mod state;
 mod stats;
 
+#[cfg(target_os = "linux")]
+pub(crate) use export::Hold;
 pub(crate) use free::{drop_block, drop_claimed};
+pub(crate) use layout::Layout;
 pub(crate) use observer::{Call, Observer};
 pub(crate) use request::Request;
 pub(crate) use scope::Scope;
+pub(crate) use state::Caller;
 pub(crate) use state::{Blueprint, Pool};
 pub use stats::{Idle, Stats};

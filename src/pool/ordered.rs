@@ -23,7 +23,11 @@ impl Pool {
         }
         let epoch = stream.epoch_now();
         let mut lanes = self.deferred.lock_with(stream).inspect_err(|_| view.unclaim())?;
-        if block.span.is_slab() || Heaps::is_unpooled(block.span) {
+        if let Some(mut tickets) = lanes.take_exported(view) {
+            drop(lanes);
+            tickets.push(Ticket { timeline: stream.clone(), epoch });
+            self.hold(view, tickets)?;
+        } else if block.span.is_slab() || Heaps::is_unpooled(block.span) {
             match lanes.count_unused(view, Some(stream)) {
                 Some(earlier) if !earlier.is_covered_by(Some(stream), epoch) => {
                     drop(lanes);
@@ -73,22 +77,55 @@ impl Pool {
         for stream in fences.iter().filter_map(|fence| origin_of(&**fence)) {
             drop(self.deferred.lock_with(&stream));
         }
-        let (due, _) = self.deferred.take_complete(Reach::Due);
-        let result = due.iter().map(|&block| self.return_block(block)).fold(Ok(()), Result::and);
-        let earlier = self.deferred.lock().count_unused(view, None);
-        let tickets: Tickets =
-            earlier.into_iter().chain(fences.into_iter().map(Ticket::for_fence)).collect();
-        if tickets.is_empty() {
-            return result.and(self.return_block(view.block));
-        }
-        self.deferred.hold(view.block, tickets);
-        result
+        self.hold(view, fences.into_iter().map(Ticket::for_fence).collect())
     }
 
-    /// Frees, with no stream, a claimed block that was pending when it was handed out.
+    /// Frees a claimed block after the work that each of `streams` has now.
+    pub(super) fn free_after_streams(
+        &self,
+        view: &BlockView,
+        streams: &[&Arc<Timeline>],
+    ) -> Result<(), Error> {
+        for stream in streams {
+            drop(self.deferred.lock_with(stream).inspect_err(|_| view.unclaim())?);
+        }
+        self.observers.freed(view.block, None);
+        let ticket = |&stream: &&Arc<Timeline>| Ticket {
+            timeline: stream.clone(),
+            epoch: stream.epoch_now(),
+        };
+        self.hold(view, streams.iter().map(ticket).collect())
+    }
+
+    /// Puts off a claimed block until `tickets`, and those that it has already, are complete.
+    fn hold(&self, view: &BlockView, mut tickets: Tickets) -> Result<(), Error> {
+        let (due, _) = self.deferred.take_complete(Reach::Due);
+        let result = due.iter().map(|&block| self.return_block(block)).fold(Ok(()), Result::and);
+        let mut lanes = self.deferred.lock();
+        tickets.extend(
+            lanes.take_exported(view).into_iter().flatten().chain(lanes.count_unused(view, None)),
+        );
+        drop(lanes);
+        if tickets.iter().all(Ticket::is_complete) {
+            return result.and(self.return_block(view.block));
+        }
+        // An export that ends just now does not find the block, and none may come after it.
+        let exported = view.is_lent().then(|| tickets.clone());
+        self.deferred.hold(view.block, tickets);
+        match exported.filter(|tickets| tickets.iter().all(Ticket::is_complete)) {
+            Some(_) => result.and(self.gather(Depth::All)),
+            None => result,
+        }
+    }
+
+    /// Frees, with no stream, a claimed block that was pending when it was handed out, or is exported.
     pub(super) fn free_lent(&self, view: &BlockView) -> Result<(), Error> {
         self.observers.freed(view.block, None);
         let mut lanes = self.deferred.lock();
+        if let Some(tickets) = lanes.take_exported(view) {
+            drop(lanes);
+            return self.hold(view, tickets);
+        }
         if let Some(Ticket { timeline, epoch }) = lanes.count_unused(view, None) {
             lanes.push(&timeline, (view.block, epoch));
             return Ok(());

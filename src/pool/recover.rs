@@ -1,12 +1,16 @@
 //! The last stage of the slow path: a request fails only if it cannot fit.
 
+use std::sync::Arc;
+
 use super::attempt::Attempt;
 use super::drain::Depth;
 use super::request::{Request, Route};
-use super::room::{Shortage, rivals_for};
+use super::room::{Room, rivals_for};
 use super::state::Pool;
+use super::stats::Stats;
+use crate::contract::MAX_SIZE;
 use crate::contract::span::Effort;
-use crate::error::Error;
+use crate::error::{Error, ErrorKind, Shortage};
 use crate::map::BlockRef;
 use crate::order::Ticket;
 use crate::sync::{Deadline, scaled};
@@ -14,8 +18,11 @@ use crate::sync::{Deadline, scaled};
 /// How often a request tries again because memory has changed hands meanwhile.
 const ROUNDS: usize = scaled(32, 4);
 
+/// One try with the right to make room. If memory is short, it notes why and gives `None`.
+type Round<'a, T> = &'a dyn Fn(&Room<'_>, &mut Error) -> Result<Option<T>, Error>;
+
 impl Pool {
-    /// Serves a request whose growth has failed with `error`, for lack of memory.
+    /// Serves a request whose growth has failed with `error`, for lack of memory, or says what is held.
     #[cold]
     pub(super) fn recover(
         &self,
@@ -23,62 +30,98 @@ impl Pool {
         route: Route,
         mut error: Error,
     ) -> Result<BlockRef, Error> {
-        let budget = self.budget();
-        let mut deadline = Deadline::new(budget.settings.pending_timeout);
-        while request.size.saturating_add_signed(budget.totals.used.now()) <= budget.max_size() {
-            let mut shortage =
-                Shortage { turn: self.backing.take_turn(), pending: Default::default() };
-            if let Some(block) = self.take_turn(request, route, &mut shortage, &mut error)? {
+        let (budget, mut retries) = (self.budget(), 0);
+        loop {
+            let mut waiting = Vec::new();
+            let round =
+                |room: &Room<'_>, error: &mut Error| self.round(request, route, room, error);
+            if let Some(block) = self.outwait(request.size, &round, &mut error, &mut waiting)? {
                 return Ok(block);
             }
-            // Others need not queue behind a request that waits for the device.
-            let Shortage { turn, pending } = shortage;
-            drop(turn);
-            let pending = pending.into_inner();
-            let has_changed = || {
-                pending.iter().any(|(pool, tickets)| {
-                    let has_failed = |ticket: &Ticket| ticket.timeline.health().is_err();
-                    tickets.iter().any(|ticket| pool.budget().poll(ticket) || has_failed(ticket))
-                })
+            waiting
+                .retain(|pool| pool.manager_id == self.manager_id && !std::ptr::eq(&**pool, self));
+            waiting.sort_by_key(Arc::as_ptr);
+            waiting.dedup_by_key(|pool| Arc::as_ptr(pool));
+            let stats = Stats::of(&budget.totals, waiting.iter().map(|pool| &**pool).chain([self]));
+            let shortage = Shortage {
+                size: request.size,
+                align: request.align,
+                max_size: (error.kind() == ErrorKind::LimitExceeded).then(|| budget.max_size()),
+                live: stats.used,
+                pending: stats.pending,
+                idle: (stats.reserved + stats.asleep).saturating_sub(stats.used + stats.pending),
+                retries,
             };
-            if pending.is_empty() {
-                break;
+            if !budget.ask_for_retry(&*self.identity().key, &shortage) {
+                return Err(error.with_shortage(shortage));
             }
+            retries += 1;
+        }
+    }
+
+    /// Takes turns for as long as pending frees might help. Those are in the sub-pools of `waiting`.
+    pub(super) fn outwait<T>(
+        &self,
+        size: usize,
+        round: Round<'_, T>,
+        error: &mut Error,
+        waiting: &mut Vec<Arc<Self>>,
+    ) -> Result<Option<T>, Error> {
+        let (budget, timeout) = (self.budget(), self.budget().settings.pending_timeout);
+        let mut deadline = Deadline::new(timeout);
+        let live = || budget.totals.used.now() - budget.totals.asleep.now();
+        while size.saturating_add_signed(live().max(0)) <= budget.max_size() && size <= MAX_SIZE {
+            let mut room = self.claim_room();
+            if let Some(served) = self.take_turn(round, &mut room, error)? {
+                return Ok(Some(served));
+            }
+            // Others need not queue behind a request that waits for the device.
+            let pending = room.pending.take();
+            drop(room);
+            *waiting = pending.iter().map(|(pool, _)| pool.clone()).collect();
+            let has_changed = |(pool, tickets): &(Arc<Self>, Vec<Ticket>)| {
+                tickets
+                    .iter()
+                    .any(|ticket| pool.budget().poll(ticket) || ticket.timeline.health().is_err())
+            };
             loop {
-                if !deadline.pause() {
-                    let timeout = budget.settings.pending_timeout;
-                    let remark = format_args!("pending frees did not help within {timeout:?}");
-                    return Err(error.with_suffix(remark));
+                if pending.is_empty() {
+                    return Ok(None);
                 }
-                if has_changed() {
+                if !deadline.pause() {
+                    *error = error
+                        .clone()
+                        .with_suffix(format_args!("pending frees did not help within {timeout:?}"));
+                    return Ok(None);
+                }
+                if pending.iter().any(has_changed) {
                     break;
                 }
             }
         }
-        Err(error)
+        Ok(None)
     }
 
     /// Tries in rounds, until one has failed in which no other thread had memory in hand.
-    fn take_turn(
+    fn take_turn<T>(
         &self,
-        request: &Request<'_>,
-        route: Route,
-        shortage: &mut Shortage<'_>,
+        round: Round<'_, T>,
+        room: &mut Room<'_>,
         error: &mut Error,
-    ) -> Result<Option<BlockRef>, Error> {
+    ) -> Result<Option<T>, Error> {
         let mut deadline = self.budget().deadline_for_threads();
         for _ in 0..ROUNDS {
-            shortage.turn.begin_round();
+            room.turn.begin_round();
             let busy = self.backing.busy();
-            let served = self.round(request, route, shortage, error);
-            if shortage.turn.is_behind() {
+            let served = round(room, error);
+            if room.turn.is_behind() {
                 busy.announce();
             }
             drop(busy);
             if !matches!(served, Ok(None)) {
                 return served;
             }
-            if !shortage.turn.wait_for_news(rivals_for(error), &mut deadline) {
+            if !room.turn.wait_for_news(rivals_for(error), &mut deadline) {
                 break;
             }
         }
@@ -90,7 +133,7 @@ impl Pool {
         &self,
         request: &Request<'_>,
         usual: Route,
-        shortage: &Shortage<'_>,
+        room: &Room<'_>,
         error: &mut Error,
     ) -> Result<Option<BlockRef>, Error> {
         self.budget().check_open()?;
@@ -110,7 +153,7 @@ impl Pool {
             }
             for may_grow in [false, true] {
                 for route in routes {
-                    let attempt = Attempt { effort, may_grow, may_wait, shortage: Some(shortage) };
+                    let attempt = Attempt { effort, may_grow, may_wait, room: Some(room) };
                     match self.attempt(request, route, attempt) {
                         Ok(None) => {}
                         Err(latest) if latest.is_shortage() => *error = latest,
@@ -131,7 +174,8 @@ impl Pool {
             routes.push(Route::Span);
         }
         // The strategy's rounding may be what does not fit.
-        routes.extend((!matches!(usual, Route::Unpooled)).then_some(Route::Unpooled));
+        let may_bypass = !matches!(usual, Route::Unpooled) && !self.backing.is_private;
+        routes.extend(may_bypass.then_some(Route::Unpooled));
         routes
     }
 }

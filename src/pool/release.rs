@@ -30,6 +30,7 @@ impl Pool {
     #[inline]
     pub(super) fn return_span(&self, span: SpanRef) -> Result<(), Error> {
         if Heaps::is_unpooled(span) {
+            let _busy = self.backing.busy();
             return self.release([self.heaps.close_unpooled(span)], None);
         }
         let mut heap = self.heaps.get(span.heap()).lock();

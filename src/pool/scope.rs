@@ -71,6 +71,15 @@ impl Scope<'_> {
         pool_of(found.block.span).pin().free_after(&found, fences)
     }
 
+    pub(crate) fn free_after_streams(
+        self,
+        ptr: NonNull<u8>,
+        streams: &[&Arc<Timeline>],
+    ) -> Result<(), Error> {
+        let found = self.claim(ptr)?;
+        pool_of(found.block.span).pin().free_after_streams(&found, streams)
+    }
+
     /// Takes the live block at `ptr` out of use, or says why there is none.
     #[inline(always)]
     fn claim(self, ptr: NonNull<u8>) -> Result<BlockView, Error> {

@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 use super::observer::{Observer, Observers};
-use crate::backing::{Backing, Budget, Group};
+use crate::backing::{Backing, Budget, Group, Sleeper, Source};
 use crate::caches::{Classes, ThreadCaches};
 use crate::contract::MAX_SIZE;
 use crate::contract::capabilities::Capabilities;
@@ -17,11 +17,14 @@ use crate::contract::provider::Provider;
 use crate::contract::strategy::Plan;
 use crate::deferred::DeferredFrees;
 use crate::error::Error;
-use crate::heaps::{Heaps, NewStrategy};
+use crate::heaps::{Fixed, Heaps, NewStrategy};
 use crate::map::{AddressMap, Identity, OldLabel, OwnedLabelSet, SpanOwner, Tag};
-use crate::sync::Mutex;
+use crate::sync::atomic::AtomicUsize;
+use crate::sync::atomic::Ordering::{Acquire, Release};
+use crate::sync::{Mutex, ThreadId};
 
 /// What a mapping decides about a sub-pool.
+#[derive(Clone)]
 pub(crate) struct Blueprint {
     pub(crate) provider: Arc<dyn Provider>,
     /// Valid.
@@ -29,6 +32,32 @@ pub(crate) struct Blueprint {
     pub(crate) plan: Plan,
     pub(crate) new_strategy: NewStrategy,
     pub(crate) observers: Vec<Arc<dyn Observer>>,
+    pub(crate) is_private: bool,
+}
+
+impl Blueprint {
+    /// That of a private pool on the same provider.
+    pub(crate) fn private(&self) -> Self {
+        let new_strategy = Arc::new(|| Box::new(Fixed::default()) as _);
+        Self { plan: Plan::new(), new_strategy, is_private: true, ..self.clone() }
+    }
+}
+
+/// Who makes a request.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Caller {
+    Stream(u64),
+    Thread(ThreadId),
+}
+
+/// What keeps allocations from being served here at once.
+#[derive(Default)]
+pub(super) struct Detours {
+    /// The private pool that each of these callers gets its blocks from, the latest last.
+    pub(super) routes: Vec<(Caller, Arc<Pool>)>,
+    pub(super) is_asleep: bool,
+    /// How many exports of its blocks there are.
+    pub(super) exports: usize,
 }
 
 pub(crate) struct Pool {
@@ -41,8 +70,14 @@ pub(crate) struct Pool {
     /// The sizes that a heap may serve at once: those that are pooled, and too large for any slab.
     pub(super) span_sizes: Range<usize>,
     pub(super) observers: Observers,
+    pub(super) detours: Mutex<Detours>,
+    /// Counts the routes, and sleep.
+    detour_count: AtomicUsize,
+    /// Each private pool whose routes start here has a clone.
+    pub(crate) private_pools: Arc<()>,
+    pub(crate) blueprint: Blueprint,
     identity: Mutex<Identity>,
-    labels: OwnedLabelSet,
+    pub(crate) labels: OwnedLabelSet,
     this: Weak<Pool>,
     life: Mutex<Life>,
 }
@@ -61,7 +96,14 @@ impl Pool {
         budget: Arc<Budget>,
         (map, device): (Arc<AddressMap>, Arc<Group>),
     ) -> Result<Arc<Self>, Error> {
-        let Blueprint { provider, capabilities, mut plan, new_strategy, observers } = blueprint;
+        let Blueprint { provider, capabilities, mut plan, new_strategy, observers, is_private } =
+            blueprint.clone();
+        let sleeper =
+            budget.settings.may_sleep.then(|| Sleeper::new(provider.clone(), &capabilities));
+        let sleeper = sleeper.flatten().map(Arc::new);
+        let capabilities =
+            sleeper.as_ref().map_or(capabilities, |sleeper| sleeper.capabilities.clone());
+        let source = Source { provider, sleeper, capabilities, is_private };
         let (classes, observers) = (Classes::new(&plan)?, Observers::new(observers));
         let has_fast_paths = !observers.see_calls;
         plan.may_park &= has_fast_paths;
@@ -74,8 +116,7 @@ impl Pool {
                 pool: this.as_ptr().cast(),
                 label_set: labels.as_ptr(),
             };
-            let backing =
-                Arc::new(Backing::new((provider, capabilities), map, budget, device, this.clone()));
+            let backing = Arc::new(Backing::new(source, map, budget, device, this.clone()));
             Self {
                 caches: ThreadCaches::new(classes, backing.clone(), has_fast_paths, this.clone()),
                 deferred: DeferredFrees::new(backing.clone(), this.clone()),
@@ -89,6 +130,10 @@ impl Pool {
                     0..0
                 },
                 observers,
+                detours: Mutex::default(),
+                private_pools: Arc::default(),
+                detour_count: AtomicUsize::new(0),
+                blueprint,
                 identity: Mutex::new(identity),
                 labels,
                 this: this.clone(),
@@ -113,6 +158,22 @@ impl Pool {
     pub(crate) fn show_tag(&self, tag: Option<Tag>) -> (Option<Tag>, Vec<OldLabel>) {
         let mut identity = self.identity.lock();
         (std::mem::replace(&mut identity.tag, tag), self.labels.show(identity.clone()))
+    }
+
+    #[inline(always)]
+    pub(super) fn has_detours(&self) -> bool {
+        self.detour_count.load(Acquire) > 0
+    }
+
+    /// Sends every allocation down the slow path, until [`Self::end_detour`].
+    pub(super) fn begin_detour(&self) {
+        self.detour_count.fetch_add(1, Release);
+        self.caches.pause();
+    }
+
+    pub(super) fn end_detour(&self) {
+        self.caches.resume();
+        self.detour_count.fetch_sub(1, Release);
     }
 
     /// Whether it will never allocate again.

@@ -1,16 +1,18 @@
 //! The counters, as users see them.
 
 /// The counters of a manager or of one sub-pool. They are exact whenever no call is in flight, and
-/// `reserved` is then `used`, `pending` and `idle` together.
+/// `reserved` and `asleep` then add up to `used`, `pending` and `idle` together.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
     /// The usable bytes of live blocks.
     pub used: usize,
-    /// Bytes freed on a stream that have been neither seen complete nor handed out again.
+    /// Bytes freed on a stream, or while exported, that have been neither seen complete nor handed out again.
     pub pending: usize,
     /// Bytes held from the provider; of virtual memory, those that are mapped.
     pub reserved: usize,
+    /// Bytes that sleeping sub-pools have given back, and need again to wake.
+    pub asleep: usize,
     /// The peak of `used`. It is never too high, and is too low by no more than the unshared counts:
     /// 512 KiB for each thread and for the streams of each sub-pool, plus 1/32 of `peak_reserved`.
     pub peak_used: usize,

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::num::NonZero;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Gives a value a pair of cache lines to itself; processors prefetch lines in pairs.
 #[derive(Default)]
@@ -31,4 +32,9 @@ pub(crate) fn push_pruning<T>(list: &mut VecDeque<T>, item: T, wanted: impl FnMu
         list.reserve(list.len());
     }
     list.push_back(item);
+}
+
+/// Locks a standard mutex, which loom does not see. No update under one is left half done by a panic.
+pub(crate) fn lock_std<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -8,8 +8,10 @@
 //! | `HEAP`, a heap | mutexes |
 //! | `LEAF`, a sub-pool's lanes, or a label | mutexes |
 //!
-//! Mutexes guard short lists, and no biased lock is taken under one, but for a label's under the
-//! two that guard tags. No provider, stream or destructor of the user's runs under any of them.
+//! Mutexes guard short lists, and no biased lock is taken under one, but for a label's under those
+//! that guard tags and imported blocks. No provider, stream or destructor of the user's runs under any of them.
+//! The one exception is the gate of a sub-pool that may sleep: its provider calls pass it together,
+//! and `sleep` and `wake` alone.
 
 pub(crate) const KEYS: usize = 0;
 pub(crate) const CACHE: usize = 1;

@@ -16,9 +16,9 @@ pub(crate) mod thread;
 mod thread_key;
 
 pub(crate) use deadline::Deadline;
-pub(crate) use helpers::{Padded, push_pruning, unique_id};
+pub(crate) use helpers::{Padded, lock_std, push_pruning, unique_id};
 pub(crate) use lock::{Guard, Lock};
-pub(crate) use mutex::{Condvar, Mutex};
+pub(crate) use mutex::{Condvar, Gate, Mutex};
 pub(crate) use once::OnceBox;
 pub(crate) use readers::Readers;
 pub(crate) use shim::{ThreadId, atomic, current_thread, global, model_is_failing, scaled};

@@ -31,3 +31,20 @@ impl Condvar {
         self.0.notify_all();
     }
 }
+
+/// Lets many through at once, or one alone.
+pub(crate) struct Gate(shim::RwLock<()>);
+
+impl Gate {
+    pub(crate) fn new() -> Self {
+        Self(shim::RwLock::new(()))
+    }
+
+    pub(crate) fn pass(&self) -> impl Sized {
+        self.0.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn pass_alone(&self) -> impl Sized {
+        self.0.write().unwrap_or_else(PoisonError::into_inner)
+    }
+}

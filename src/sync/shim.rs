@@ -16,7 +16,7 @@ pub(crate) fn model_is_failing() -> bool {
 
 #[cfg(not(loom))]
 mod platform {
-    pub(crate) use std::sync::{Condvar, Mutex, MutexGuard, atomic};
+    pub(crate) use std::sync::{Condvar, Mutex, MutexGuard, RwLock, atomic};
     pub(crate) use std::thread::{ThreadId, current as current_thread};
 
     pub(crate) struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
@@ -68,7 +68,7 @@ mod platform {
 #[cfg(loom)]
 mod platform {
     pub(crate) use loom::cell::UnsafeCell;
-    pub(crate) use loom::sync::{Condvar, Mutex, MutexGuard, atomic};
+    pub(crate) use loom::sync::{Condvar, Mutex, MutexGuard, RwLock, atomic};
     pub(crate) use loom::thread::{ThreadId, current as current_thread};
 
     pub(crate) fn back_off(_round: u32) {

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
 
-use crate::providers::lock::lock;
+use crate::sync::lock_std as lock;
 use crate::{Error, ErrorKind};
 
 /// A kind of call into a simulated device or stream.
@@ -37,6 +37,10 @@ pub enum CallKind {
     Create,
     /// Destroying such a page.
     Destroy,
+    /// Copying to or from the host.
+    Copy,
+    /// Exporting memory to another process.
+    Export,
 }
 
 /// A call into a simulated device or stream, as an interceptor sees it.

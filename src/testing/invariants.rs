@@ -46,10 +46,14 @@ pub fn check_invariants<K: Key, S: Strategy, P: Provider>(manager: &PoolManager<
         assert_eq!(stats.used, in_blocks, "`used` is not the sum of the live blocks");
         // What the provider has refused to take back is counted, but is in no region.
         assert!(
-            stats.used + stats.pending <= backed && backed <= stats.reserved,
+            stats.used + stats.pending <= backed && backed <= stats.reserved + stats.asleep,
             "{backed} bytes are backed, with {stats:?}"
         );
-        assert_eq!(stats.used + stats.pending + stats.idle.total(), stats.reserved, "{stats:?}");
+        assert_eq!(
+            stats.used + stats.pending + stats.idle.total(),
+            stats.reserved + stats.asleep,
+            "{stats:?}"
+        );
         (used, pending, reserved) =
             (used + stats.used, pending + stats.pending, reserved + stats.reserved);
     }
@@ -61,4 +65,19 @@ pub fn check_invariants<K: Key, S: Strategy, P: Provider>(manager: &PoolManager<
     for pool in manager.pools() {
         assert_eq!(pool.check_invariants(), Ok(()));
     }
+}
+
+/// Holds a block as an export does, but with no socket or thread, for the library's own models.
+///
+/// # Safety
+///
+/// Nobody frees the block during the call.
+#[cfg(all(loom, target_os = "linux"))]
+#[doc(hidden)]
+pub unsafe fn hold_as_export(
+    registry: &crate::Registry,
+    ptr: std::ptr::NonNull<u8>,
+) -> Result<impl Send + use<>, crate::Error> {
+    // SAFETY: the caller's promise.
+    unsafe { crate::pool::Hold::new(&registry.map, ptr) }
 }

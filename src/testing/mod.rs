@@ -12,5 +12,7 @@ pub use conformance::Conformance;
 pub use device::Paging;
 pub use faults::{Call, CallKind, Pause};
 pub use invariants::check_invariants;
+#[cfg(all(loom, target_os = "linux"))]
+pub use invariants::hold_as_export;
 pub use simulated::Simulated;
 pub use stream::{SimulatedFence, SimulatedStream};

@@ -1,6 +1,7 @@
 //! A device that is only addresses.
 
 use std::fmt;
+use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
@@ -8,13 +9,18 @@ use super::device::{Paging, SPACE, State};
 use super::faults::{Call, CallKind, Faults, Pause};
 use super::stream::SimulatedStream;
 use crate::placement::PAGE;
-use crate::providers::lock::lock;
 use crate::providers::vacancies::Vacancies;
+#[cfg(target_os = "linux")]
+use crate::sharing::Piece;
+use crate::sync::lock_std as lock;
 use crate::{
-    Capabilities, Error, ErrorKind, PageHandle, PageHandles, Provider, RegionRequest, VirtualMemory,
+    Capabilities, Copying, Error, ErrorKind, PageHandle, PageHandles, Provider, RegionRequest,
+    VirtualMemory,
 };
 
 const ADDRESS_RANGE: usize = 256 << 30;
+#[cfg(target_os = "linux")]
+const FORMAT: &[u8] = b"simulated";
 
 /// A provider of addresses with no memory behind them, so that any touch crashes.
 ///
@@ -204,6 +210,67 @@ unsafe impl Provider for Simulated {
         let state = lock(&self.0.state);
         (state.paging != Paging::Plain && state.capabilities.virtual_memory().is_some())
             .then_some(self)
+    }
+
+    fn copying(&self) -> Option<&dyn Copying> {
+        Some(self)
+    }
+
+    #[cfg(target_os = "linux")]
+    fn sharing(&self) -> Option<&dyn crate::sharing::Sharing> {
+        Some(self)
+    }
+}
+
+// SAFETY: no byte is touched.
+unsafe impl Copying for Simulated {
+    unsafe fn copy_out(
+        &self,
+        start: NonNull<u8>,
+        host: &mut [MaybeUninit<u8>],
+    ) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        unsafe { self.copy_in(start, host) }
+    }
+
+    unsafe fn copy_in(&self, start: NonNull<u8>, host: &[MaybeUninit<u8>]) -> Result<(), Error> {
+        let (address, size) = (start.addr().get(), host.len());
+        self.call(CallKind::Copy, address, size, |state| state.touch(address, size, None))
+    }
+}
+
+// SAFETY: an import is addresses of its own, and no CPU access is claimed.
+#[cfg(target_os = "linux")]
+unsafe impl crate::sharing::Sharing for Simulated {
+    unsafe fn export(&self, _: NonNull<u8>, region: NonNull<[u8]>) -> Result<Piece, Error> {
+        let (start, size) = (region.addr().get(), region.len());
+        self.call(CallKind::Export, start, size, |_| {
+            Ok(Piece::new(start..start + size, FORMAT.into(), None))
+        })
+    }
+
+    unsafe fn import(
+        &self,
+        size: usize,
+        pieces: &mut dyn Iterator<Item = Result<Piece, Error>>,
+    ) -> Result<NonNull<u8>, Error> {
+        for piece in pieces {
+            let [] = piece?.bytes_after(FORMAT)?;
+        }
+        self.call(CallKind::Reserve, 0, size, |state| {
+            let address = state.addresses.take(size, PAGE).and_then(std::num::NonZero::new);
+            let full =
+                || Error::new(ErrorKind::OutOfMemory, "the simulated device has no addresses left");
+            address.map(|address| NonNull::dangling().with_addr(address)).ok_or_else(full)
+        })
+    }
+
+    unsafe fn close(&self, base: NonNull<u8>, size: usize) -> Result<(), Error> {
+        let address = base.addr().get();
+        self.call(CallKind::Unreserve, address, size, |state| {
+            state.addresses.put(address, size);
+            Ok(())
+        })
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::faults::{Call, CallKind, Faults};
-use crate::providers::lock::lock;
+use crate::sync::lock_std as lock;
 use crate::{Error, ErrorKind, Fence, Stream};
 
 /// A stream whose work completes at once, until it is [stalled](Self::stall).

@@ -2,7 +2,10 @@
 //! `cargo test --features cuda --test cuda -- --ignored --test-threads 1`.
 
 mod gpu;
+mod graphs;
 mod moving;
+#[cfg(target_os = "linux")]
+mod sharing;
 #[cfg(target_os = "linux")]
 mod stand_in;
 
@@ -144,8 +147,9 @@ fn slow_streams_keep_their_patterns_in_recycled_blocks() {
 #[ignore = "needs an NVIDIA GPU"]
 fn without_fences_the_patterns_are_overwritten() {
     let gpu = Gpu::open();
-    let builder = builder(AnyConfig::default(), gpu.context.provider(MemoryType::Device))
-        .release_threshold(usize::MAX);
+    let config = ArenaConfig::default().moving_pages(false).into();
+    let builder =
+        builder(config, gpu.context.provider(MemoryType::Device)).release_threshold(usize::MAX);
     assert!(write_and_verify(&gpu, builder, |_| StreamHandle::register(Unfenced)) > 0);
 }
 

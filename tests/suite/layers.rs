@@ -5,9 +5,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// From the lowest.
-const LAYERS: [&str; 11] = [
+const LAYERS: [&str; 12] = [
     "error", "contract", "sync", "map", "order", "backing", "heaps", "deferred", "caches", "pool",
-    "manager",
+    "manager", "sharing",
 ];
 
 fn source() -> PathBuf {

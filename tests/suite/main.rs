@@ -14,7 +14,12 @@ mod moving;
 mod observing;
 mod oracle;
 mod parking;
+mod private;
 mod room_cases;
+#[cfg(target_os = "linux")]
+mod sharing;
+mod shortage;
+mod sleep;
 mod strategies;
 mod stream_cases;
 mod streams;

@@ -91,10 +91,11 @@ fn adoption_against_remote_free() {
     check(|| {
         let rig = Rig::with(|settings| settings.max_size(PAGE));
         let (owner, other) = (Thread::spawn(), Thread::spawn());
-        let [freed, kept] = owner.run(|| rig.allocate_many(QUARTER));
-        let ((), adopted) = other.race(|| rig.free(freed), || rig.allocate(QUARTER));
-        let [third, fourth] = rig.allocate_many(QUARTER);
-        rig.finish([kept, adopted, third, fourth]);
+        let [freed, second, third] = owner.run(|| rig.allocate_many(QUARTER));
+        let (adopted, ()) = other.race(|| rig.allocate(QUARTER), || rig.free(freed));
+        subpool::testing::check_invariants(&rig.manager);
+        let last = other.run(|| rig.allocate(QUARTER));
+        rig.finish([second, third, adopted, last]);
     });
 }
 

@@ -5,6 +5,7 @@
 
 #![cfg(loom)]
 
+mod abilities;
 mod caches;
 mod keys;
 mod lifetime;

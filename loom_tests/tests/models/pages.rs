@@ -63,7 +63,7 @@ fn move_against_lookup() {
             assert!(find(old).is_none());
             find(new).inspect(|found| rig.device.touch(found.base(), found.size(), None).unwrap());
         };
-        let (large, ()) = other.race(|| rig.allocate(2 * BIG, None), look_up);
+        let ((), large) = other.race(look_up, || rig.allocate(2 * BIG, None));
         assert_eq!((large, rig.manager.stats().pages_moved), (new, 1));
         rig.finish([kept, large]);
     });

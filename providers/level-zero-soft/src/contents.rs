@@ -2,8 +2,13 @@
 
 use std::alloc::{self, Layout};
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
 use std::ops::Range;
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::fs::FileExt;
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 
 /// The step of device memory, and the largest alignment that is honoured.
 pub(crate) const PAGE: usize = 64 << 10;
@@ -39,6 +44,8 @@ impl Drop for HostBuffer {
 enum Page {
     Uniform(u8),
     Mixed(Box<[u8]>),
+    /// At this offset in a file, which other processes can have too.
+    Shared(Arc<File>, u64),
 }
 
 /// Device pages that have been written, by address. Every range passed in is live memory.
@@ -49,7 +56,11 @@ impl Contents {
     pub(crate) fn fill(&mut self, range: Range<usize>, pattern: &[u8]) {
         for piece in pieces(range.clone()) {
             match *pattern {
-                [byte] if piece.len() == PAGE && piece.start >= DEVICE_ADDRESSES => {
+                [byte]
+                    if piece.len() == PAGE
+                        && piece.start >= DEVICE_ADDRESSES
+                        && self.file(piece.start).is_none() =>
+                {
                     self.0.insert(piece.start, Page::Uniform(byte));
                 }
                 [byte] => self.write(piece.start, &vec![byte; piece.len()]),
@@ -76,11 +87,39 @@ impl Contents {
         }
     }
 
+    /// Moves an allocation's bytes to a file, if they are in none, and returns its descriptor.
+    pub(crate) fn export(&mut self, range: Range<usize>) -> io::Result<RawFd> {
+        if self.file(range.start).is_none() {
+            let file = tempfile::tempfile()?;
+            for piece in pieces(range.clone()) {
+                file.write_all_at(&self.read(piece.clone()), (piece.start - range.start) as u64)?;
+            }
+            self.import(range.clone(), file);
+        }
+        Ok(self.file(range.start).ok_or(io::ErrorKind::NotFound)?.as_raw_fd())
+    }
+
+    pub(crate) fn import(&mut self, range: Range<usize>, file: File) {
+        let (file, start) = (Arc::new(file), range.start);
+        let page = |address| (address, Page::Shared(file.clone(), (address - start) as u64));
+        self.0.extend(range.step_by(PAGE).map(page));
+    }
+
+    fn file(&self, page: usize) -> Option<&File> {
+        match self.0.get(&page)? {
+            Page::Shared(file, _) => Some(file),
+            _ => None,
+        }
+    }
+
     fn read(&self, piece: Range<usize>) -> Vec<u8> {
         let (offset, mut bytes) = (piece.start % PAGE, vec![UNWRITTEN; piece.len()]);
         match self.0.get(&(piece.start - offset)) {
             Some(Page::Uniform(byte)) => bytes.fill(*byte),
             Some(Page::Mixed(page)) => bytes.copy_from_slice(&page[offset..][..piece.len()]),
+            Some(Page::Shared(file, page)) => {
+                file.read_exact_at(&mut bytes, page + offset as u64).expect("the file has the page")
+            }
             None if piece.start >= DEVICE_ADDRESSES => {}
             // SAFETY: the piece lies in a live `HostBuffer`.
             None => unsafe {
@@ -105,8 +144,12 @@ impl Contents {
         if let Page::Uniform(byte) = *page {
             *page = Page::Mixed(vec![byte; PAGE].into());
         }
-        if let Page::Mixed(page) = page {
-            page[offset..][..bytes.len()].copy_from_slice(bytes);
+        match page {
+            Page::Shared(file, page) => {
+                file.write_all_at(bytes, *page + offset as u64).expect("the file has the page")
+            }
+            Page::Mixed(page) => page[offset..][..bytes.len()].copy_from_slice(bytes),
+            Page::Uniform(_) => {}
         }
     }
 }

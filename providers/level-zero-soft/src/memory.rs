@@ -31,6 +31,7 @@ pub(crate) struct Extent {
     pub(crate) resident: u32,
     pub(crate) buffer: Option<HostBuffer>,
     pub(crate) physical: Option<Handle>,
+    pub(crate) is_imported: bool,
 }
 
 struct Physical {
@@ -85,7 +86,7 @@ impl Memory {
 
     /// The addresses of the allocation at `start`, which may be freed.
     pub(crate) fn allocation(&self, start: usize) -> Outcome<Range<usize>> {
-        let extent = self.extents.get(&start).filter(|extent| extent.physical.is_none());
+        let extent = self.extents.get(&start).filter(|it| it.physical.is_none() && !it.is_imported);
         let range = start..start + extent.ok_or(Failure::Misuse("no allocation starts here"))?.size;
         require(!self.deferred.contains(&range), "it is already freed")?;
         Ok(range)
@@ -131,6 +132,12 @@ impl Memory {
             }
             next = extent_end;
         }
+    }
+
+    /// As [`Self::live`], but the program's own memory will do too.
+    pub(crate) fn copyable(&mut self, start: usize, size: usize) -> Outcome<Range<usize>> {
+        let is_programs = start < DEVICE_ADDRESSES && self.find(start).is_none();
+        if is_programs { Ok(start..start + size) } else { self.live(start, size) }
     }
 
     /// Reserves addresses, aligned to no more than 64 KiB.

@@ -72,7 +72,11 @@ tables! {
         2: zeMemAllocHost,
         3: zeMemFree,
         4: zeMemGetAllocProperties,
+        6: zeMemGetIpcHandle,
+        7: zeMemOpenIpcHandle,
+        8: zeMemCloseIpcHandle,
         9: zeMemFreeExt since 3,
+        10: zeMemPutIpcHandle since 6,
     }
     zeGetPhysicalMemProcAddrTable { 0: zePhysicalMemCreate, 1: zePhysicalMemDestroy }
     zeGetVirtualMemProcAddrTable {

@@ -67,6 +67,21 @@ functions! {
         size: usize,
     );
 
+    optional zeMemGetIpcHandle(
+        context: ze_context_handle_t,
+        ptr: *const c_void,
+        handle: *mut ze_ipc_mem_handle_t,
+    );
+    optional zeMemPutIpcHandle(context: ze_context_handle_t, handle: ze_ipc_mem_handle_t);
+    optional zeMemOpenIpcHandle(
+        context: ze_context_handle_t,
+        device: ze_device_handle_t,
+        handle: ze_ipc_mem_handle_t,
+        flags: u32,
+        ptr: *mut *mut c_void,
+    );
+    optional zeMemCloseIpcHandle(context: ze_context_handle_t, ptr: *const c_void);
+
     required zeMemAllocHost(
         context: ze_context_handle_t,
         host_desc: *const ze_host_mem_alloc_desc_t,

@@ -145,6 +145,11 @@ structs! {
         priority: u32,
     }
 
+    /// Names an allocation to another process.
+    ze_ipc_mem_handle_t {
+        data: [u8; 64],
+    }
+
     /// The event pool to create.
     ze_event_pool_desc_t = ZE_STRUCTURE_TYPE_EVENT_POOL_DESC {
         stype: u32,

@@ -133,6 +133,14 @@ impl BlockView {
         self.block.state().compare_exchange(self.state, END as u16, AcqRel, Relaxed).is_ok()
     }
 
+    /// Makes every free of the block take a slow path, unless it has been freed since it was seen.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn mark_lent(&self) -> bool {
+        let marked =
+            self.block.state().compare_exchange(self.state, self.state | LENT, AcqRel, Acquire);
+        marked.is_ok() || marked == Err(self.state | LENT)
+    }
+
     /// Undoes a successful [`Self::claim`].
     pub(crate) fn unclaim(&self) {
         self.block.state().store(self.state, Release);

@@ -16,7 +16,8 @@ pub(crate) type Class = u8;
 pub(crate) const END: u32 = 0x7fff;
 /// The low 14 bits are then the generation's, so that a free cannot hit a recycled record's block.
 pub(super) const LIVE: u16 = 0x8000;
-/// With `LIVE`: the block was handed out while a stream's earlier free of it was still pending.
+/// With `LIVE`: the block was handed out while a stream's earlier free of it was still pending,
+/// or it has been exported.
 pub(super) const LENT: u16 = 0x4000;
 pub(super) const RECIPROCAL_BITS: u32 = 48;
 

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use allocator_api2::alloc::Allocator;
 
 use super::suite::Conformance;
-use crate::providers::lock::lock;
+use crate::sync::lock_std as lock;
 use crate::{ErrorKind, Strategy};
 
 impl<S: Strategy> Conformance<S> {

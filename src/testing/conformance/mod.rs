@@ -1,5 +1,6 @@
 //! The conformance suite.
 
+mod abilities;
 mod examples;
 mod properties;
 mod run;

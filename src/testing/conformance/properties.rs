@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use super::subject::{Live, Subject};
 use super::suite::Conformance;
-use crate::providers::lock::lock;
+use crate::sync::lock_std as lock;
 use crate::testing::stream::SimulatedStream;
 use crate::{Error, ErrorKind, Fence, Strategy, StreamHandle};
 
@@ -27,7 +27,7 @@ impl Lane {
 
 impl<S: Strategy> Conformance<S> {
     /// A key, a size and an alignment. Every order of magnitude is as likely as any other.
-    fn request(&self, random: &mut Rng) -> (u8, usize, usize) {
+    pub(super) fn request(&self, random: &mut Rng) -> (u8, usize, usize) {
         let bits = random.u32(..=(self.live_bytes() / 8).ilog2());
         let align_bits = if random.u8(..8) == 0 { random.u32(..18) } else { 3 };
         (random.u8(..2), random.usize(1..=1 << bits), 1 << align_bits)
@@ -41,7 +41,7 @@ impl<S: Strategy> Conformance<S> {
     }
 
     /// Runs a script on the calling thread, in which blocks may be anyone's from `live`.
-    fn script(
+    pub(super) fn script(
         &self,
         subject: &Subject<S>,
         seed: u64,

@@ -14,7 +14,7 @@ impl<S: Strategy> Conformance<S> {
     ///
     /// At the first that fails, after printing its name and the seed.
     pub fn run(&self) {
-        let checks: [Check<S>; 13] = [
+        let checks: &[Check<S>] = &[
             ("bad requests", Self::bad_requests),
             ("large alignments", Self::large_alignments),
             ("bad frees", Self::bad_frees),
@@ -28,6 +28,11 @@ impl<S: Strategy> Conformance<S> {
             ("random calls on streams", Self::random_calls_on_streams),
             ("streams under a maximum size", Self::streams_under_a_maximum),
             ("streams that wait for each other", Self::streams_with_device_waits),
+            ("private pools", Self::private_pools),
+            ("sleep and wake", Self::sleep_and_wake),
+            ("the shortage callback", Self::shortage_callback),
+            #[cfg(target_os = "linux")]
+            ("exports", Self::exports),
         ];
         for (name, check) in checks {
             if let Err(panic) = catch_unwind(AssertUnwindSafe(|| check(self))) {

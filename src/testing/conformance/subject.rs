@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
 use super::watched::{Watch, Watched};
-use crate::providers::lock::lock;
+use crate::sync::lock_std as lock;
 use crate::testing::invariants::check_invariants;
 use crate::{Capabilities, Error, PoolManager, Strategy};
 
@@ -81,22 +81,31 @@ impl<S: Strategy> Subject<S> {
         live.insert(address, found.size());
 
         let block = Live { ptr, size: found.size(), stamp: (address >> 3 ^ size) as u8 };
-        // SAFETY: the CPU has access to these bytes of a block that is ours.
-        self.probes(block).for_each(|byte| unsafe { byte.write(block.stamp) });
+        self.stamp(block);
         block
     }
 
-    /// Checks that nothing has harmed a block, and takes it out of the model.
-    pub(super) fn dismiss(&self, block: Live) -> NonNull<u8> {
+    pub(super) fn stamp(&self, block: Live) {
+        // SAFETY: the CPU has access to these bytes of a block that is ours.
+        self.probes(block).for_each(|byte| unsafe { byte.write(block.stamp) });
+    }
+
+    /// Checks that nothing has harmed a block.
+    pub(super) fn check(&self, block: Live) {
         assert!(
             lock(&self.watch).usage.holds(block.ptr.addr().get(), block.size),
             "a live block has lost its memory"
         );
         assert!(
-            // SAFETY: `admit` wrote these bytes of a block that is ours.
+            // SAFETY: `stamp` wrote these bytes of a block that is ours.
             self.probes(block).all(|byte| unsafe { byte.read() } == block.stamp),
             "a live block was overwritten"
         );
+    }
+
+    /// Checks a block, and takes it out of the model.
+    pub(super) fn dismiss(&self, block: Live) -> NonNull<u8> {
+        self.check(block);
         lock(&self.live).remove(&block.ptr.addr().get());
         block.ptr
     }

@@ -11,7 +11,8 @@ use crate::{Builder, PoolManager, Provider, Strategy, SubPool};
 ///
 /// Fixed examples cover bad input, alignment, checked frees, limits, zeroing and lifetimes. Seeded
 /// random scripts, on one thread, on several, and on simulated streams, are checked against a
-/// shadow model. Both sides of the provider contract are watched throughout.
+/// shadow model, also beside private pools, sleep, exports and a shortage callback.
+/// Both sides of the provider contract are watched throughout.
 ///
 /// ```
 /// use subpool::strategies::Buddy;

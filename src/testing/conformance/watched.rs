@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
-use crate::providers::lock::lock;
+use crate::sync::lock_std as lock;
 use crate::testing::usage::Usage;
 use crate::{Capabilities, Error, PageHandle, PageHandles, Provider, RegionRequest};
 
@@ -122,6 +122,15 @@ unsafe impl Provider for Watched {
 
     fn page_handles(&self) -> Option<&dyn PageHandles> {
         self.inner.page_handles().map(|_| self as _)
+    }
+
+    fn copying(&self) -> Option<&dyn crate::Copying> {
+        self.inner.copying()
+    }
+
+    #[cfg(target_os = "linux")]
+    fn sharing(&self) -> Option<&dyn crate::sharing::Sharing> {
+        self.inner.sharing()
     }
 
     // The suite's streams are simulated, so any provider will do.

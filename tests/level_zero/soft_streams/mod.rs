@@ -3,3 +3,5 @@
 mod fences;
 mod order;
 mod pages;
+#[cfg(target_os = "linux")]
+mod sharing;

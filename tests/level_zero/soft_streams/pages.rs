@@ -206,3 +206,29 @@ fn a_trim_beside_running_work_is_misuse_only_with_virtual_memory() {
         assert_eq!(soft.bytes_held(0), PAGE);
     }
 }
+
+#[test]
+#[ignore = "needs the soft-streams rig"]
+fn contents_survive_sleep() {
+    let _soft = Soft::take();
+    let (context, device) = rig::open();
+    let (stream, provider) =
+        (LevelZeroStream::new(&context, device).unwrap(), rig::paged_provider(&context));
+    let builder =
+        PoolManager::<(), Arena, _>::builder(move |()| Ok(SubPool::new(provider.clone())));
+    let pool = builder.may_sleep(true).build().unwrap().sub_pool(&()).unwrap();
+    let block = pool.allocate(3 * MIB, 256).unwrap();
+    // SAFETY: the block is ours, and has no work while it sleeps.
+    unsafe {
+        rig::fill(&stream, block.as_non_null(), 3 * MIB, 7);
+        rig::synchronize(&stream);
+        pool.sleep(subpool::Contents::Keep).unwrap();
+        assert_eq!(rig::ask_driver(&context, block.as_non_null()), None);
+        pool.wake().unwrap();
+        assert!(
+            rig::read_back(&context, &stream, block.as_non_null(), 3 * MIB)
+                .iter()
+                .all(|&byte| byte == 7)
+        );
+    }
+}

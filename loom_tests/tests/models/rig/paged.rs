@@ -18,13 +18,21 @@ pub struct PagedRig {
 
 impl PagedRig {
     pub fn new(config: ArenaConfig) -> Self {
+        Self::with(config, false)
+    }
+
+    pub fn that_may_sleep() -> Self {
+        Self::with(ArenaConfig::default().parking(false), true)
+    }
+
+    fn with(config: ArenaConfig, may_sleep: bool) -> Self {
         let device = Simulated::new().with_virtual_memory(BIG).with_base(Memory::BASE);
         let driver = Mutex::new(());
         // The device's own lock is one that loom cannot see.
         device.intercept(move |_| Ok(drop(driver.lock())));
         let (provider, config) = (device.clone(), config.arenas(1).smallest_class(4096));
         let mapping = move |(): &()| Ok(SubPool::with(config.clone(), provider.clone()));
-        let manager = PoolManager::builder(mapping).build().unwrap();
+        let manager = PoolManager::builder(mapping).may_sleep(may_sleep).build().unwrap();
         Self { pool: manager.sub_pool(&()).unwrap(), manager, device }
     }
 

@@ -1,10 +1,13 @@
 //! Calls about allocations, residency and virtual memory.
 
 use std::ffi::c_void;
+use std::fs::File;
+use std::os::fd::{BorrowedFd, RawFd};
 
 use level_zero_sys::*;
 
 use super::calls;
+use crate::contents::DEVICE_ADDRESSES;
 use crate::driver::{Driver, Failure, Handle, Outcome, device_handle, device_index, require};
 use crate::memory::{Extent, MAX_ALLOCATION, MEMORIES, TOTAL_MEMORY, page_size};
 
@@ -124,6 +127,51 @@ calls! {
         if let Some(&mut ref mut device) = device {
             *device = index.map_or(0, device_handle);
         }
+        Ok(())
+    }
+
+    fn zeMemGetIpcHandle(driver, _: Handle, start: usize, handle: &mut ze_ipc_mem_handle_t) {
+        let range = driver.memory.allocation(start)?;
+        if start < DEVICE_ADDRESSES {
+            return Err(Failure::Code(ZE_RESULT_ERROR_UNSUPPORTED_FEATURE));
+        }
+        let exported = driver.memory.contents.export(range);
+        let descriptor = exported.map_err(|_| Failure::Code(ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY))?;
+        handle.data[..4].copy_from_slice(&descriptor.to_ne_bytes());
+        Ok(())
+    }
+
+    fn zeMemPutIpcHandle(_, _: Handle, _: ze_ipc_mem_handle_t) {
+        Ok(())
+    }
+
+    fn zeMemOpenIpcHandle(
+        driver,
+        _: Handle,
+        device: Handle,
+        handle: ze_ipc_mem_handle_t,
+        _: u32,
+        start: &mut usize,
+    ) {
+        device_index(device)?;
+        let raw = RawFd::from_ne_bytes(std::array::from_fn(|index| handle.data[index]));
+        require(raw > 0, "the handle has no descriptor")?;
+        let invalid = |_| Failure::Misuse("the descriptor is not this process's");
+        // SAFETY: the caller keeps the descriptor open.
+        let file = File::from(unsafe { BorrowedFd::borrow_raw(raw) }.try_clone_to_owned().map_err(invalid)?);
+        let (size, memory_type) = (file.metadata().map_err(invalid)?.len() as usize, ZE_MEMORY_TYPE_DEVICE);
+        require(size > 0, "the descriptor is not an allocation's")?;
+        let extent = Extent { size, memory_type, is_imported: true, ..Extent::default() };
+        *start = driver.memory.allocate(extent, 1, 0)?;
+        driver.memory.contents.import(*start..*start + size, file);
+        Ok(())
+    }
+
+    fn zeMemCloseIpcHandle(driver, _: Handle, start: usize) {
+        let found = driver.memory.find(start).filter(|(it, end)| it.is_imported && end - it.size == start);
+        let range = start..found.ok_or(Failure::Misuse("no import starts here"))?.1;
+        require(!driver.queues.touches(&range), "queued work uses the memory")?;
+        driver.memory.free(range);
         Ok(())
     }
 

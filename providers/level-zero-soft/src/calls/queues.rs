@@ -79,7 +79,7 @@ calls! {
         count: u32,
         waits: Array<Handle>,
     ) {
-        let (source, target) = (driver.memory.live(from, size)?, driver.memory.live(to, size)?);
+        let (source, target) = (driver.memory.copyable(from, size)?, driver.memory.copyable(to, size)?);
         let work = Work::Copy { source, target };
         // SAFETY: the specification ties the array to the count.
         driver.queues.append(list, unsafe { command(work, signal, count, &waits) })

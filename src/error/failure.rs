@@ -1,9 +1,11 @@
-//! The library's one error type.
+//! An error, and its kinds.
 
 use std::any::Any;
 use std::borrow::Cow;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use super::shortage::Shortage;
 
 /// What went wrong, for callers that act on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -29,8 +31,13 @@ pub enum ErrorKind {
     Provider,
     /// The strategy panicked or broke its contract.
     Strategy,
-    /// The manager's log could not be written.
+    /// The manager's log could not be written, or a socket for sharing failed.
     Io,
+    /// The sub-pool is [asleep](crate::SubPoolHandle::sleep).
+    Asleep,
+    /// The bytes are no handle of a shared block, or of one that can be opened here, or the block
+    /// is no longer exported.
+    InvalidHandle,
 }
 
 /// A failure: its [kind](Self::kind), its cause in words, and the driver's own
@@ -52,13 +59,14 @@ struct Details {
     kind: ErrorKind,
     message: Cow<'static, str>,
     code: Option<i64>,
+    shortage: Option<Shortage>,
 }
 
 impl Error {
     /// An error whose `message` names the cause.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<Cow<'static, str>>) -> Self {
-        Self(Box::new(Details { kind, message: message.into(), code: None }))
+        Self(Box::new(Details { kind, message: message.into(), code: None, shortage: None }))
     }
 
     /// Attaches the driver's own result code.
@@ -76,6 +84,22 @@ impl Error {
     /// The driver's own result code, if a driver call failed.
     pub fn code(&self) -> Option<i64> {
         self.0.code
+    }
+
+    /// What was held when an allocation failed for lack of memory.
+    pub fn shortage(&self) -> Option<&Shortage> {
+        self.0.shortage.as_ref()
+    }
+
+    #[cold]
+    pub(crate) fn with_shortage(mut self, shortage: Shortage) -> Self {
+        self.0.shortage = Some(shortage);
+        self.with_suffix(shortage)
+    }
+
+    #[cold]
+    pub(crate) fn asleep() -> Self {
+        Self::new(ErrorKind::Asleep, "the sub-pool is asleep")
     }
 
     /// Puts what was being done in front of the cause.

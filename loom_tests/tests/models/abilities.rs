@@ -1,0 +1,114 @@
+//! Private pools, sleep, exports and the shortage callback.
+
+use subpool::placement::PAGE;
+use subpool::testing::hold_as_export;
+use subpool::{Contents, ErrorKind};
+
+use crate::rig::{BIG, HALF, KEY, PagedRig, Queue, Rig, Thread, check, check_long, pointer};
+
+/// Whichever comes last returns the memory.
+#[test]
+fn last_release_against_last_free() {
+    check(|| {
+        let (rig, other) = (Rig::new(), Thread::spawn());
+        let private = rig.manager.private_pool(&KEY).unwrap();
+        let route = private.route_thread();
+        let block = rig.allocate(PAGE);
+        drop(route);
+        other.race(|| drop(private), || rig.free(block));
+        rig.finish([]);
+    });
+}
+
+/// The trim records its fence before the capture begins, or not at all.
+#[test]
+fn capture_against_trim() {
+    check_long(|| {
+        let (rig, queue, other) = (Rig::new(), Queue::new(), Thread::spawn());
+        let private = rig.manager.private_pool(&KEY).unwrap();
+        rig.use_and_free_on(rig.allocate_on(HALF, &queue), &queue);
+        let begin = || (private.capture(queue.handle()).unwrap(), queue.stream().fences_recorded());
+        let ((), (capture, fences)) = other.race(|| rig.manager.trim(0).unwrap(), begin);
+        rig.use_and_free_on(rig.allocate_on(HALF, &queue), &queue);
+        assert!(queue.handle().synchronize().is_err());
+        assert_eq!(queue.stream().fences_recorded(), fences);
+        drop((capture, private));
+        rig.finish([]);
+    });
+}
+
+/// The trim releases a page that has memory, or one that has none.
+#[test]
+fn sleep_against_free_and_trim() {
+    check_long(|| {
+        let (rig, other) = (PagedRig::that_may_sleep(), Thread::spawn());
+        let [freed, kept] = [(); 2].map(|()| rig.allocate(BIG, None));
+        let release = || {
+            rig.free(freed, None);
+            rig.manager.trim(0).unwrap();
+        };
+        // SAFETY: no block is used before the wake.
+        other.race(release, || unsafe { rig.pool.sleep(Contents::Discard) }.unwrap());
+        assert_eq!((rig.manager.stats().reserved, rig.device.bytes_held()), (0, 0));
+        rig.pool.wake().unwrap();
+        rig.device.touch(pointer(kept), BIG, None).unwrap();
+        rig.finish([kept]);
+    });
+}
+
+/// A block is refused until its page is back.
+#[test]
+fn wake_against_allocation() {
+    check_long(|| {
+        let (rig, other) = (PagedRig::that_may_sleep(), Thread::spawn());
+        let kept = rig.allocate(PAGE, None);
+        // SAFETY: no block is used before the wake.
+        unsafe { rig.pool.sleep(Contents::Discard) }.unwrap();
+        let allocate = || match rig.pool.allocate(PAGE, 8) {
+            Ok(block) => rig.device.touch(block.as_non_null(), PAGE, None).unwrap(),
+            Err(error) => assert_eq!(error.kind(), ErrorKind::Asleep),
+        };
+        other.race(allocate, || rig.pool.wake().unwrap());
+        rig.finish([kept]);
+    });
+}
+
+/// The block comes back once both have happened, and not before.
+#[test]
+fn end_of_an_export_against_free() {
+    check_long(|| {
+        let (rig, other) = (Rig::with(|settings| settings.max_size(PAGE)), Thread::spawn());
+        let [exported, held] = rig.allocate_many(HALF);
+        // SAFETY: the blocks are ours.
+        let [ending, lasting] = [exported, held].map(|block| {
+            unsafe { hold_as_export(rig.manager.registry(), pointer(block)) }.unwrap()
+        });
+        rig.free(held);
+        other.race(|| drop(ending), || rig.free(exported));
+        assert_eq!(rig.allocate(HALF), exported);
+        assert!(rig.try_allocate(KEY, HALF).is_err());
+        drop(lasting);
+        rig.finish([exported]);
+    });
+}
+
+/// Two requests that are short at once each get their own call, in which they free what they need.
+#[test]
+fn two_shortage_callbacks() {
+    check_long(|| {
+        let spare = std::sync::Arc::new(loom::sync::Mutex::new(Vec::<subpool::Block>::new()));
+        let (theirs, other) = (spare.clone(), Thread::spawn());
+        let rig = Rig::with(|settings| {
+            settings.max_size(2 * PAGE).on_shortage(move |_, shortage| {
+                let block = theirs.lock().unwrap().pop();
+                drop(block);
+                loom::thread::yield_now();
+                shortage.retries < 8
+            })
+        });
+        let blocks = [(); 2].map(|()| rig.manager.allocate(&KEY, PAGE, 8).unwrap());
+        spare.lock().unwrap().extend(blocks);
+        let (first, second) = other.race(|| rig.allocate(PAGE), || rig.allocate(PAGE));
+        rig.finish([first, second]);
+    });
+}

@@ -1,0 +1,333 @@
+//! A provider in front of another, whose memory can go while its addresses stay.
+//!
+//! It gives regions as reserved addresses with pages mapped in them, and page handles of its own,
+//! so whatever a sub-pool holds is pages in its table, and stays valid while they are away.
+
+use std::collections::BTreeMap;
+use std::mem::MaybeUninit;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use smallvec::SmallVec;
+
+use super::memory::offset_by;
+use crate::contract::capabilities::Capabilities;
+use crate::contract::pages::{PageHandle, PageHandles};
+use crate::contract::provider::{Provider, RegionRequest};
+use crate::error::Error;
+use crate::sync::{Gate, Mutex, unique_id};
+
+/// What becomes of the contents of blocks while their sub-pool sleeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Contents {
+    /// They are copied to the host's heap, and back on waking.
+    Keep,
+    /// They are lost: on waking, the memory is as if newly reserved.
+    Discard,
+}
+
+/// The memory behind a page that is awake: a handle, if the provider has them.
+pub(super) type Memory = Option<PageHandle>;
+
+#[derive(Clone, Default)]
+pub(super) struct Page {
+    /// `None` while it is asleep.
+    pub(super) memory: Option<Memory>,
+    /// Each address that it belongs at, and whether it is mapped there.
+    pub(super) places: SmallVec<[(NonNull<u8>, bool); 1]>,
+    pub(super) saved: Option<Arc<Vec<MaybeUninit<u8>>>>,
+}
+
+// SAFETY: the pointers are only addresses with provenance.
+unsafe impl Send for Page {}
+
+#[derive(Default)]
+pub(super) struct Table {
+    /// By the number of the handle that the sub-pool has, or would have.
+    pub(super) pages: BTreeMap<u64, Page>,
+    numbers: HashMap<usize, u64>,
+    pub(super) is_asleep: bool,
+    /// The bytes that were given back while asleep, and that the counters still have as such.
+    dropped: usize,
+}
+
+pub(crate) struct Sleeper {
+    pub(super) inner: Arc<dyn Provider>,
+    pub(super) page_size: usize,
+    pub(crate) capabilities: Capabilities,
+    /// A provider call passes it, so that none meets a page that is half asleep.
+    pub(super) gate: Gate,
+    pub(super) table: Mutex<Table>,
+}
+
+impl Sleeper {
+    /// What a provider can do behind a sleeper. `None` if it has no virtual memory.
+    pub(crate) fn capabilities_of(inner: &Capabilities) -> Option<Capabilities> {
+        let page_size = inner.virtual_memory()?.page_size();
+        Some(inner.clone().with_granularity(page_size).with_max_align(page_size))
+    }
+
+    pub(crate) fn new(inner: Arc<dyn Provider>, capabilities: &Capabilities) -> Option<Self> {
+        let capabilities = Self::capabilities_of(capabilities)?;
+        let page_size = capabilities.granularity();
+        Some(Self { inner, page_size, capabilities, gate: Gate::new(), table: Mutex::default() })
+    }
+
+    /// How many of `bytes` that have been given back had no memory behind them.
+    pub(super) fn take_dropped(&self, bytes: usize) -> usize {
+        let dropped = &mut self.table.lock().dropped;
+        let taken = bytes.min(*dropped);
+        *dropped -= taken;
+        taken
+    }
+
+    pub(super) fn create(&self) -> Result<Memory, Error> {
+        self.inner.page_handles().map(PageHandles::create_page).transpose()
+    }
+
+    /// # Safety
+    ///
+    /// The memory is ours, and is mapped nowhere.
+    pub(super) unsafe fn destroy(&self, memory: Memory) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        self.inner
+            .page_handles()
+            .zip(memory)
+            .map_or(Ok(()), |(pages, page)| unsafe { pages.destroy_page(page) })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`PageHandles::map_pages`]. Without handles, this is one page.
+    pub(super) unsafe fn attach(&self, start: NonNull<u8>, memory: &[Memory]) -> Result<(), Error> {
+        let handles: Vec<_> = memory.iter().flatten().copied().collect();
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.inner.page_handles() {
+                Some(pages) => pages.map_pages(start, &handles),
+                None => self.inner.map(start, self.page_size),
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`PageHandles::unmap_page`].
+    pub(super) unsafe fn detach(&self, start: NonNull<u8>, memory: Memory) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.inner.page_handles().zip(memory) {
+                Some((pages, page)) => pages.unmap_page(start, page),
+                None => self.inner.unmap(start, self.page_size),
+            }
+        }
+    }
+
+    pub(super) fn page(&self, number: u64) -> Page {
+        self.table.lock().pages.get(&number).cloned().unwrap_or_default()
+    }
+
+    pub(super) fn update(&self, number: u64, change: impl FnOnce(&mut Page)) {
+        self.table.lock().pages.entry(number).and_modify(change);
+    }
+
+    fn check_awake(&self) -> Result<(), Error> {
+        if self.table.lock().is_asleep { Err(Error::asleep()) } else { Ok(()) }
+    }
+
+    fn add_page(&self) -> Result<u64, Error> {
+        self.check_awake()?;
+        let (number, page) =
+            (unique_id().get(), Page { memory: Some(self.create()?), ..Page::default() });
+        self.table.lock().pages.insert(number, page);
+        Ok(number)
+    }
+
+    /// # Safety
+    ///
+    /// The page belongs at no address.
+    unsafe fn remove_page(&self, number: u64) -> Result<(), Error> {
+        let memory = self.page(number).memory;
+        // SAFETY: the caller's promise.
+        memory.map_or(Ok(()), |memory| unsafe { self.destroy(memory) })?;
+        let mut table = self.table.lock();
+        table.pages.remove(&number);
+        table.dropped += if memory.is_none() { self.page_size } else { 0 };
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::attach`].
+    unsafe fn place(&self, start: NonNull<u8>, numbers: &[u64]) -> Result<(), Error> {
+        self.check_awake()?;
+        let memory: Vec<_> =
+            numbers.iter().filter_map(|&number| self.page(number).memory).collect();
+        // SAFETY: the caller's promise.
+        unsafe { self.attach(start, &memory) }?;
+        for (index, &number) in numbers.iter().enumerate() {
+            let place = offset_by(start, index * self.page_size);
+            self.update(number, |page| page.places.push((place, true)));
+            self.table.lock().numbers.insert(place.addr().get(), number);
+        }
+        Ok(())
+    }
+
+    /// Takes away the page that belongs at `start`, if there is one, and returns its number.
+    ///
+    /// # Safety
+    ///
+    /// Nothing uses that address.
+    unsafe fn displace(&self, start: NonNull<u8>) -> Result<Option<u64>, Error> {
+        let Some(number) = self.table.lock().numbers.get(&start.addr().get()).copied() else {
+            return Ok(None);
+        };
+        let page = self.page(number);
+        if let Some(memory) = page.memory.filter(|_| page.places.contains(&(start, true))) {
+            // SAFETY: the caller's promise.
+            unsafe { self.detach(start, memory) }?;
+        }
+        self.update(number, |page| page.places.retain(|(place, _)| *place != start));
+        self.table.lock().numbers.remove(&start.addr().get());
+        Ok(Some(number))
+    }
+
+    fn pages_of(&self, start: NonNull<u8>, size: usize) -> impl Iterator<Item = NonNull<u8>> {
+        (0..size).step_by(self.page_size).map(move |offset| offset_by(start, offset))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Provider::map`].
+    unsafe fn fill(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
+        // SAFETY: the caller's promise; what is undone is new.
+        unsafe {
+            let filled = self.pages_of(start, size).try_for_each(|place| {
+                let number = self.add_page()?;
+                self.place(place, &[number]).inspect_err(|_| _ = self.remove_page(number))
+            });
+            filled.inspect_err(|_| _ = self.empty(start, size))
+        }
+    }
+
+    /// After a failure, another call goes on from there.
+    ///
+    /// # Safety
+    ///
+    /// Nothing uses these pages, which [`Self::fill`] has mapped.
+    unsafe fn empty(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
+        self.pages_of(start, size).try_for_each(|place| {
+            // SAFETY: the caller's promise.
+            let Some(number) = unsafe { self.displace(place) }? else { return Ok(()) };
+            // SAFETY: that was its only address.
+            unsafe { self.remove_page(number) }.inspect_err(|_| {
+                self.table.lock().numbers.insert(place.addr().get(), number);
+            })
+        })
+    }
+}
+
+// SAFETY: all memory is the inner provider's. It is away only between `sleep` and `wake`, whose
+// caller vouches that nothing uses it. A release that fails is of memory that nothing uses again.
+unsafe impl Provider for Sleeper {
+    fn capabilities(&self) -> Capabilities {
+        self.capabilities.clone()
+    }
+
+    fn allocate(&self, request: RegionRequest) -> Result<NonNull<u8>, Error> {
+        let (_passing, request) =
+            (self.gate.pass(), RegionRequest::new(request.size(), self.page_size));
+        self.check_room(request.size())?;
+        let base = self.inner.reserve(request)?;
+        // SAFETY: the range is new, and is empty again after a failure.
+        unsafe {
+            self.fill(base, request.size()).inspect_err(|_| _ = self.inner.unreserve(base, request))
+        }?;
+        Ok(base)
+    }
+
+    unsafe fn free(&self, base: NonNull<u8>, request: RegionRequest) -> Result<(), Error> {
+        let (_passing, request) =
+            (self.gate.pass(), RegionRequest::new(request.size(), self.page_size));
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.empty(base, request.size()).and_then(|()| self.inner.unreserve(base, request))
+        }
+    }
+
+    unsafe fn zero(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
+        let _passing = self.gate.pass();
+        // SAFETY: the caller's promise, and the memory is there.
+        self.check_awake().and_then(|()| unsafe { self.inner.zero(start, size) })
+    }
+
+    fn reserve(&self, request: RegionRequest) -> Result<NonNull<u8>, Error> {
+        self.inner.reserve(request)
+    }
+
+    unsafe fn unreserve(&self, base: NonNull<u8>, request: RegionRequest) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        unsafe { self.inner.unreserve(base, request) }
+    }
+
+    unsafe fn map(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
+        let _passing = self.gate.pass();
+        // SAFETY: the caller's promise.
+        unsafe { self.fill(start, size) }
+    }
+
+    unsafe fn unmap(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
+        let _passing = self.gate.pass();
+        // SAFETY: the caller's promise.
+        unsafe { self.empty(start, size) }
+    }
+
+    fn page_handles(&self) -> Option<&dyn PageHandles> {
+        self.inner.page_handles().map(|_| self as _)
+    }
+
+    #[cfg(target_os = "linux")]
+    fn sharing(&self) -> Option<&dyn crate::contract::sharing::Sharing> {
+        self.inner.sharing()
+    }
+
+    fn supports_streams(&self) -> bool {
+        self.inner.supports_streams()
+    }
+}
+
+// SAFETY: as for the provider.
+unsafe impl PageHandles for Sleeper {
+    fn maps_twice(&self) -> bool {
+        self.inner.page_handles().is_some_and(PageHandles::maps_twice)
+    }
+
+    fn check_room(&self, bytes: usize) -> Result<(), Error> {
+        self.inner.page_handles().map_or(Ok(()), |pages| pages.check_room(bytes))
+    }
+
+    fn create_page(&self) -> Result<PageHandle, Error> {
+        let _passing = self.gate.pass();
+        self.add_page().map(PageHandle::new)
+    }
+
+    unsafe fn destroy_page(&self, page: PageHandle) -> Result<(), Error> {
+        let _passing = self.gate.pass();
+        // SAFETY: the caller's promise.
+        unsafe { self.remove_page(page.get()) }
+    }
+
+    unsafe fn map_pages(&self, start: NonNull<u8>, pages: &[PageHandle]) -> Result<(), Error> {
+        let _passing = self.gate.pass();
+        // SAFETY: the caller's promise.
+        unsafe { self.place(start, &pages.iter().map(|page| page.get()).collect::<Vec<_>>()) }
+    }
+
+    unsafe fn unmap_page(&self, start: NonNull<u8>, _: PageHandle) -> Result<(), Error> {
+        let _passing = self.gate.pass();
+        // SAFETY: the caller's promise.
+        unsafe { self.displace(start) }.map(drop)
+    }
+}

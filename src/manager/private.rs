@@ -1,0 +1,158 @@
+//! Private pools, for graphs that replay their addresses.
+
+use std::fmt;
+use std::num::NonZero;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::handle::SubPoolHandle;
+use crate::error::{Error, ErrorKind};
+use crate::order::{StreamHandle, Timeline};
+use crate::pool::{Caller, Layout};
+use crate::sync::{current_thread, model_is_failing, unique_id};
+
+/// Memory that stays mapped where it is, and that no other pool gets, for as long as a graph may
+/// replay its addresses. From [`PoolManager::private_pool`](crate::PoolManager::private_pool).
+///
+/// Give each graph that shares the pool a clone. Once the last has gone, the memory goes back as
+/// its blocks are freed. Each block is whole pages of 4 KiB, placed by best fit.
+///
+/// ```
+/// use subpool::{PoolManager, SubPool, providers::Host, strategies::Arena};
+///
+/// let manager = PoolManager::<(), Arena, _>::builder(|()| Ok(SubPool::new(Host::new()))).build()?;
+/// let private = manager.private_pool(&())?;
+/// let route = private.route_thread();
+/// drop(manager.allocate(&(), 1 << 20, 256)?);
+/// drop(route);
+///
+/// manager.trim(0)?;
+/// assert_eq!(manager.stats().reserved, 1 << 20);
+/// drop(private);
+/// assert_eq!(manager.stats().reserved, 0);
+/// # Ok::<(), subpool::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct PrivatePool {
+    own: SubPoolHandle,
+    /// The sub-pool of its key, whose callers can be sent here.
+    parent: SubPoolHandle,
+    id: NonZero<u64>,
+    _keeps_key: Arc<()>,
+}
+
+impl PrivatePool {
+    pub(super) fn new(own: SubPoolHandle, parent: SubPoolHandle) -> Self {
+        Self { _keeps_key: parent.pool().private_pools.clone(), own, parent, id: unique_id() }
+    }
+
+    /// The pool as a sub-pool: to allocate in it directly, read its counters, or put it to sleep. A
+    /// clone of that handle keeps its memory too.
+    pub fn sub_pool(&self) -> &SubPoolHandle {
+        &self.own
+    }
+
+    /// Serves here what is allocated on `stream` under the pool's key, until the route is dropped.
+    pub fn route_stream(&self, stream: &StreamHandle) -> Route {
+        self.route(Caller::Stream(stream.timeline.id), None)
+    }
+
+    /// Serves here what this thread allocates under the pool's key, on any stream that has no route
+    /// or on none, until the route is dropped.
+    pub fn route_thread(&self) -> Route {
+        self.route(Caller::Thread(current_thread().id()), None)
+    }
+
+    /// Routes `stream` here for the capture of a graph. Call it before the driver's capture begins,
+    /// and drop the route after that has ended.
+    ///
+    /// Meanwhile no manager calls the stream, and frees on it stay pending for everyone else. No
+    /// sub-pool of this manager, or of its registry on this device, frees a region before the end.
+    ///
+    /// # Errors
+    ///
+    /// The stream is being captured already, or its fence for the work so far fails.
+    pub fn capture(&self, stream: &StreamHandle) -> Result<Route, Error> {
+        self.parent.pool().begin_capture(&stream.timeline)?;
+        Ok(self.route(Caller::Stream(stream.timeline.id), Some(stream.timeline.clone())))
+    }
+
+    fn route(&self, caller: Caller, captured: Option<Arc<Timeline>>) -> Route {
+        self.parent.pool().add_route(caller, self.own.shared_pool());
+        Route { pool: self.clone(), caller, captured }
+    }
+
+    /// Which blocks are live now. It has none of their contents.
+    pub fn checkpoint(&self) -> Checkpoint {
+        Checkpoint { pool: self.id, layout: self.own.pool().layouts().0 }
+    }
+
+    /// Makes exactly the blocks of `checkpoint` live, at their old addresses.
+    ///
+    /// # Errors
+    ///
+    /// The checkpoint is another pool's, or memory that it needs is exported or waits for a list of
+    /// fences. Nothing changes then.
+    ///
+    /// # Safety
+    ///
+    /// No other call on this pool is in flight, and the blocks that go are the caller's to free. All
+    /// work on this pool's memory so far, but for the blocks that stay, is ordered before any later use.
+    pub unsafe fn restore(&self, checkpoint: &Checkpoint) -> Result<Restored, Error> {
+        if checkpoint.pool != self.id {
+            return Err(Error::new(
+                ErrorKind::InvalidConfig,
+                "the checkpoint is another private pool's",
+            ));
+        }
+        self.own
+            .pool()
+            .restore(&checkpoint.layout)
+            .map(|(freed, allocated)| Restored { freed, allocated })
+    }
+}
+
+/// Sends a stream or a thread to a [`PrivatePool`] until it is dropped. Of several for one caller,
+/// the latest counts. While any exists, all allocations under that key take a slower path.
+#[must_use = "dropping a route ends it"]
+pub struct Route {
+    pool: PrivatePool,
+    caller: Caller,
+    captured: Option<Arc<Timeline>>,
+}
+
+impl Drop for Route {
+    fn drop(&mut self) {
+        if model_is_failing() {
+            return;
+        }
+        let parent = self.pool.parent.pool();
+        parent.remove_route(self.caller, self.pool.own.pool());
+        self.captured.iter().for_each(|stream| parent.end_capture(stream));
+    }
+}
+
+impl fmt::Debug for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Route")
+            .field("is_capture", &self.captured.is_some())
+            .finish_non_exhaustive()
+    }
+}
+
+/// The live blocks of a private pool at one time. From [`PrivatePool::checkpoint`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Checkpoint {
+    pool: NonZero<u64>,
+    layout: Layout,
+}
+
+/// What [`PrivatePool::restore`] has changed, each in the order of addresses.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Restored {
+    /// The blocks that were live, and no longer are.
+    pub freed: Vec<NonNull<u8>>,
+    /// The blocks that are live again, and are the caller's to free.
+    pub allocated: Vec<NonNull<u8>>,
+}

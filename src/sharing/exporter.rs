@@ -1,0 +1,183 @@
+//! Exporting blocks, and answering the processes that open them.
+
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+use std::{fmt, thread};
+
+use hashbrown::HashMap;
+
+use super::handle::Handle;
+use super::wire::{Message, Socket, kind, random_number};
+use crate::error::{Error, ErrorKind};
+use crate::manager::Registry;
+use crate::pool::Hold;
+use crate::sync::lock_std as lock;
+
+/// Exports blocks of any manager. One is enough for a process.
+///
+/// It has a thread that waits for importers, which ends once it and its exports are dropped, and one
+/// for each importer that has blocks open. Only processes of the same user are answered.
+pub struct Exporter(Arc<Server>);
+
+struct Server {
+    number: u64,
+    socket: Arc<Socket>,
+    offers: Mutex<HashMap<u64, Weak<Offer>>>,
+}
+
+struct Offer {
+    hold: Hold,
+    /// The addresses of the pieces that the block touches.
+    pieces: Range<usize>,
+}
+
+impl Exporter {
+    /// Opens a socket, and starts the thread that answers there.
+    pub fn new() -> Result<Self, Error> {
+        let number = random_number()?;
+        let socket = Arc::new(Socket::listen(number)?);
+        let server = Arc::new(Server { number, socket: socket.clone(), offers: Mutex::default() });
+        let weak = Arc::downgrade(&server);
+        spawn(move || {
+            while let Some(accepted) = socket.accept() {
+                match accepted.map(|peer| (peer, weak.clone())) {
+                    Ok((peer, server)) if peer.is_same_user() => {
+                        _ = spawn(move || serve(&peer, &server))
+                    }
+                    Ok(_) => {}
+                    // The process is out of descriptors, for now.
+                    Err(_) => thread::sleep(Duration::from_millis(10)),
+                }
+            }
+        })?;
+        Ok(Self(server))
+    }
+
+    /// Exports the block that starts at `ptr`. It can be freed as usual afterwards: its memory is
+    /// then pending, until the export is dropped and no importer has it open.
+    ///
+    /// # Errors
+    ///
+    /// No live block of `registry` starts there, its sub-pool is asleep, or its provider cannot share.
+    ///
+    /// # Safety
+    ///
+    /// Nobody frees the block during the call. Importers can write to it and to its neighbours, so
+    /// none of those has a Rust value in it that they would invalidate.
+    pub unsafe fn export(&self, registry: &Registry, ptr: NonNull<u8>) -> Result<Export, Error> {
+        let offer = || {
+            // SAFETY: the caller's promise.
+            let hold = unsafe { Hold::new(&registry.map, ptr) }?;
+            let pieces = hold.piece(0)?.addresses.start..hold.piece(usize::MAX)?.addresses.end;
+            Ok(Arc::new(Offer { hold, pieces }))
+        };
+        let offer = offer().map_err(|error: Error| error.context("cannot export"))?;
+        let handle = Handle { exporter: self.0.number, export: random_number()? };
+        lock(&self.0.offers).insert(handle.export, Arc::downgrade(&offer));
+        Ok(Export {
+            server: self.0.clone(),
+            number: handle.export,
+            bytes: handle.to_bytes(),
+            _offer: offer,
+        })
+    }
+}
+
+fn spawn(work: impl FnOnce() + Send + 'static) -> Result<(), Error> {
+    let failed =
+        |error| Error::new(ErrorKind::Io, format!("cannot start a thread for sharing: {error}"));
+    thread::Builder::new().name("subpool-sharing".into()).spawn(work).map(drop).map_err(failed)
+}
+
+/// Answers one importer. Its holds end with its socket, however its process ends.
+fn serve(peer: &Socket, server: &Weak<Server>) {
+    let mut open: HashMap<u64, Vec<Arc<Offer>>> = HashMap::new();
+    while let Ok(Some(Message { kind, numbers: [export, address, ..], .. })) = peer.receive() {
+        let answer = match kind {
+            kind::OPEN => server
+                .upgrade()
+                .and_then(|server| lock(&server.offers).get(&export)?.upgrade())
+                .map(|offer| {
+                    let ends = [
+                        offer.hold.block.start,
+                        offer.hold.block.end,
+                        offer.pieces.start,
+                        offer.pieces.end,
+                    ];
+                    open.entry(export).or_default().push(offer);
+                    Message::new(kind::ANSWER, ends.map(|end| end as u64))
+                }),
+            kind::PIECE => {
+                open.get(&export).map(|offers| match offers[0].hold.piece(address as usize) {
+                    Ok(piece) => {
+                        let numbers =
+                            [piece.addresses.start as u64, piece.addresses.end as u64, 0, 0];
+                        Message {
+                            kind: kind::ANSWER,
+                            numbers,
+                            bytes: piece.bytes,
+                            descriptor: piece.descriptor,
+                        }
+                    }
+                    Err(error) => Message {
+                        kind: kind::FAILED,
+                        bytes: error.to_string().into(),
+                        ..Message::default()
+                    },
+                })
+            }
+            kind::CLOSE => open.remove(&export).map(|mut offers| {
+                offers.pop();
+                open.extend((!offers.is_empty()).then_some((export, offers)));
+                Message::new(kind::ANSWER, [0; 4])
+            }),
+            _ => return,
+        };
+        if peer.send(&answer.unwrap_or_else(|| Message::new(kind::STALE, [0; 4]))).is_err() {
+            return;
+        }
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.socket.shut();
+    }
+}
+
+/// A block that other processes can open, for as long as this lives. Those that have opened it by
+/// then keep it.
+#[must_use = "dropping an export makes its handle stale"]
+pub struct Export {
+    server: Arc<Server>,
+    number: u64,
+    bytes: Vec<u8>,
+    _offer: Arc<Offer>,
+}
+
+impl Export {
+    /// The handle, for [`Importer::open`](super::Importer::open). It has no pointer or descriptor.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl Drop for Export {
+    fn drop(&mut self) {
+        lock(&self.server.offers).remove(&self.number);
+    }
+}
+
+impl fmt::Debug for Exporter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Exporter").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Export {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Export").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,214 @@
+//! Opening other processes' blocks.
+
+use std::fmt;
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, Weak};
+
+use hashbrown::HashMap;
+
+use super::handle::Handle;
+use super::wire::{Message, Socket, kind};
+use crate::contract::sharing::Piece;
+use crate::error::{Error, ErrorKind};
+use crate::manager::SubPoolHandle;
+use crate::map::ImportedBlock;
+use crate::sync::lock_std as lock;
+
+/// Opens exported blocks through the provider of one sub-pool, which is of the exporter's kind.
+///
+/// It maps a region, or a run of pages, once for all the blocks that it has open there. That memory
+/// is the exporter's, and does not count towards this manager. Clones are the same importer.
+#[derive(Clone)]
+pub struct Importer(Arc<Shared>);
+
+struct Shared {
+    pool: SubPoolHandle,
+    /// By exporter.
+    connections: Mutex<HashMap<u64, Weak<Connection>>>,
+}
+
+/// It closes with its last block.
+struct Connection {
+    pool: SubPoolHandle,
+    /// Held for a whole open or close, so that no hold ends while its memory is in `windows`.
+    state: Mutex<State>,
+}
+
+struct State {
+    socket: Socket,
+    /// What is mapped, by its addresses in the exporter, each with how many open blocks are in it.
+    windows: HashMap<Range<usize>, (NonNull<u8>, usize)>,
+}
+
+// SAFETY: the pointers are only addresses with provenance.
+unsafe impl Send for State {}
+
+impl Importer {
+    /// An importer whose blocks lookup reports under the key and the manager of `sub_pool`.
+    pub fn new(sub_pool: SubPoolHandle) -> Self {
+        Self(Arc::new(Shared { pool: sub_pool, connections: Mutex::default() }))
+    }
+
+    /// Opens the block that `handle` names. It is the exporter's task to finish its work on the
+    /// block first, and the caller's to keep their uses in order.
+    ///
+    /// # Errors
+    ///
+    /// A handle that is cut short, stale, or of another user or kind of provider, is
+    /// [`InvalidHandle`](ErrorKind::InvalidHandle).
+    pub fn open(&self, handle: &[u8]) -> Result<Imported, Error> {
+        let opened = Handle::parse(handle)
+            .and_then(|handle| self.connection(handle.exporter)?.open(handle.export));
+        opened.map_err(|error| error.context("cannot open a shared block"))
+    }
+
+    fn connection(&self, exporter: u64) -> Result<Arc<Connection>, Error> {
+        let mut connections = lock(&self.0.connections);
+        if let Some(connection) = connections.get(&exporter).and_then(Weak::upgrade) {
+            return Ok(connection);
+        }
+        let state =
+            Mutex::new(State { socket: Socket::connect(exporter)?, windows: HashMap::new() });
+        let connection = Arc::new(Connection { pool: self.0.pool.clone(), state });
+        connections.retain(|_, other| other.strong_count() > 0);
+        connections.insert(exporter, Arc::downgrade(&connection));
+        Ok(connection)
+    }
+}
+
+impl State {
+    fn ask(&self, kind: u64, export: u64, address: usize) -> Result<Message, Error> {
+        let stale =
+            |why| Error::new(ErrorKind::InvalidHandle, format!("the handle is stale: {why}"));
+        let sent = self.socket.send(&Message::new(kind, [export, address as u64, 0, 0]));
+        let answer = sent.ok().map(|()| self.socket.receive()).transpose()?.flatten();
+        match answer.ok_or_else(|| stale("its exporter has gone"))? {
+            answer if answer.kind == kind::ANSWER => Ok(answer),
+            answer if answer.kind == kind::STALE => Err(stale("the block is no longer exported")),
+            answer => {
+                let message =
+                    format!("the exporter failed: {}", String::from_utf8_lossy(&answer.bytes));
+                Err(Error::new(ErrorKind::Provider, message))
+            }
+        }
+    }
+
+    /// The piece that starts `rest`, which is cut down to what follows it.
+    fn next_piece(&self, export: u64, rest: &mut Range<usize>) -> Result<Piece, Error> {
+        let Message { numbers: [start, end, ..], bytes, descriptor, .. } =
+            self.ask(kind::PIECE, export, rest.start)?;
+        let addresses = start as usize..end as usize;
+        if addresses.start != rest.start || addresses.is_empty() || addresses.end > rest.end {
+            return Err(Error::new(
+                ErrorKind::Provider,
+                "the exporter's pieces do not fit together",
+            ));
+        }
+        rest.start = addresses.end;
+        Ok(Piece::new(addresses, bytes, descriptor))
+    }
+}
+
+impl Connection {
+    fn open(self: Arc<Self>, export: u64) -> Result<Imported, Error> {
+        let mut state = lock(&self.state);
+        let [start, end, first, last] =
+            state.ask(kind::OPEN, export, 0)?.numbers.map(|end| end as usize);
+        let (window, pool) = (first..last, self.pool.pool());
+        let base = match state.windows.get(&window) {
+            _ if ![first, start, end, last].is_sorted() || start == end => {
+                Err(Error::new(ErrorKind::Provider, "the exporter's block is not in its pieces"))
+            }
+            Some(&(base, _)) => Ok(base),
+            None => {
+                let mut rest = window.clone();
+                let mut pieces = std::iter::from_fn(|| {
+                    (!rest.is_empty()).then(|| state.next_piece(export, &mut rest))
+                });
+                // SAFETY: the exporter keeps these pieces until it is told that the block is closed.
+                pool.share(|sharing| unsafe { sharing.import(window.len(), &mut pieces) })
+            }
+        };
+        let base = base.inspect_err(|_| _ = state.ask(kind::CLOSE, export, 0))?;
+        state.windows.entry(window.clone()).or_insert((base, 0)).1 += 1;
+        drop(state);
+        let (ptr, size) = (base.map_addr(|base| base.saturating_add(start - first)), end - start);
+        let (region, label_set) = ((base, window.len()), pool.labels.as_ptr());
+        pool.backing.map.imports.add(ImportedBlock { base: ptr, size, region, label_set });
+        Ok(Imported { connection: Some(self), export, window, ptr, size })
+    }
+}
+
+/// Another process's block. Dropping it closes it, so all work on it must be done by then.
+#[must_use = "dropping an imported block closes it"]
+pub struct Imported {
+    /// `None` once it is closed.
+    connection: Option<Arc<Connection>>,
+    export: u64,
+    window: Range<usize>,
+    ptr: NonNull<u8>,
+    size: usize,
+}
+
+// SAFETY: nothing is read through the pointer.
+unsafe impl Send for Imported {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Imported {}
+
+impl Imported {
+    /// The block's first byte, in this process.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.ptr.as_ptr()
+    }
+
+    /// The block's first byte, in this process.
+    pub fn as_non_null(&self) -> NonNull<u8> {
+        self.ptr
+    }
+
+    /// The usable size.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Closes the block as drop does, and returns the provider's error. Once it has returned, the
+    /// exporter knows.
+    pub fn close(mut self) -> Result<(), Error> {
+        self.connection.take().map_or(Ok(()), |connection| self.close_on(&connection))
+    }
+
+    fn close_on(&self, connection: &Connection) -> Result<(), Error> {
+        let (pool, mut state) = (connection.pool.pool(), lock(&connection.state));
+        pool.backing.map.imports.remove(self.ptr.addr().get());
+        let (base, blocks) =
+            state.windows.remove(&self.window).expect("an open block has a window");
+        state.windows.extend((blocks > 1).then(|| (self.window.clone(), (base, blocks - 1))));
+        // SAFETY: that was the last block in it.
+        let unmap = || pool.share(|sharing| unsafe { sharing.close(base, self.window.len()) });
+        let unmapped = if blocks == 1 && !pool.budget().is_abandoned() { unmap() } else { Ok(()) };
+        // An exporter that has gone has no hold to end.
+        let _ = state.ask(kind::CLOSE, self.export, 0);
+        unmapped
+    }
+}
+
+impl Drop for Imported {
+    fn drop(&mut self) {
+        if let Some(connection) = self.connection.take() {
+            connection.pool.pool().budget().note(self.close_on(&connection));
+        }
+    }
+}
+
+impl fmt::Debug for Importer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Importer").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Imported {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Imported").field("ptr", &self.ptr).field("size", &self.size).finish()
+    }
+}

@@ -1,0 +1,166 @@
+//! The socket between an importer and an exporter, and its messages.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix, SocketFlags,
+    SocketType,
+};
+
+use crate::error::{Error, ErrorKind};
+
+/// What a message is. A request's first number is an export.
+pub(super) mod kind {
+    /// Takes a hold. The answer has the addresses of the block, and of the pieces around it.
+    pub(in crate::sharing) const OPEN: u64 = 1;
+    /// The answer is the piece at the second number, with its addresses.
+    pub(in crate::sharing) const PIECE: u64 = 2;
+    pub(in crate::sharing) const CLOSE: u64 = 3;
+    pub(in crate::sharing) const ANSWER: u64 = 4;
+    pub(in crate::sharing) const STALE: u64 = 5;
+    /// The bytes say why.
+    pub(in crate::sharing) const FAILED: u64 = 6;
+}
+
+const MAX_MESSAGE: usize = 1024;
+const WORDS: usize = 5;
+
+#[derive(Default)]
+pub(super) struct Message {
+    pub(super) kind: u64,
+    pub(super) numbers: [u64; WORDS - 1],
+    pub(super) bytes: Vec<u8>,
+    pub(super) descriptor: Option<OwnedFd>,
+}
+
+impl Message {
+    pub(super) fn new(kind: u64, numbers: [u64; WORDS - 1]) -> Self {
+        Self { kind, numbers, ..Self::default() }
+    }
+}
+
+fn failed(error: Errno) -> Error {
+    Error::new(ErrorKind::Io, format!("the socket for sharing failed: {}", error.kind()))
+        .with_code(error.raw_os_error().into())
+}
+
+pub(super) fn random_number() -> Result<u64, Error> {
+    let mut bytes = [0; 8];
+    retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))
+        .map_err(failed)?;
+    Ok(u64::from_le_bytes(bytes))
+}
+
+/// A socket whose name is in no file system, so that nothing is left behind.
+pub(super) struct Socket(OwnedFd);
+
+impl Socket {
+    fn new(exporter: u64) -> Result<(Self, SocketAddrUnix), Errno> {
+        let socket = net::socket_with(
+            AddressFamily::UNIX,
+            SocketType::SEQPACKET,
+            SocketFlags::CLOEXEC,
+            None,
+        )?;
+        Ok((
+            Self(socket),
+            SocketAddrUnix::new_abstract_name(format!("subpool-{exporter:016x}").as_bytes())?,
+        ))
+    }
+
+    pub(super) fn listen(exporter: u64) -> Result<Self, Error> {
+        let (socket, name) = Self::new(exporter).map_err(failed)?;
+        net::bind(&socket.0, &name).and_then(|()| net::listen(&socket.0, 128)).map_err(failed)?;
+        Ok(socket)
+    }
+
+    /// The next connection, or `None` once the socket has been shut.
+    pub(super) fn accept(&self) -> Option<Result<Self, Error>> {
+        match retry_on_intr(|| net::accept_with(&self.0, SocketFlags::CLOEXEC)) {
+            Err(Errno::INVAL) => None,
+            accepted => Some(accepted.map(Self).map_err(failed)),
+        }
+    }
+
+    pub(super) fn shut(&self) {
+        let _ = net::shutdown(&self.0, Shutdown::Both);
+    }
+
+    pub(super) fn connect(exporter: u64) -> Result<Self, Error> {
+        let (socket, name) = Self::new(exporter).map_err(failed)?;
+        retry_on_intr(|| net::connect(&socket.0, &name)).map_err(|error| match error {
+            Errno::CONNREFUSED => Error::new(
+                ErrorKind::InvalidHandle,
+                "the handle's exporter has gone, or is on another machine or network namespace",
+            ),
+            error => failed(error),
+        })?;
+        match socket.is_same_user() {
+            true => Ok(socket),
+            false => {
+                Err(Error::new(ErrorKind::InvalidHandle, "the handle's exporter is another user's"))
+            }
+        }
+    }
+
+    pub(super) fn is_same_user(&self) -> bool {
+        net::sockopt::socket_peercred(&self.0)
+            .is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+    }
+
+    pub(super) fn send(&self, message: &Message) -> Result<(), Error> {
+        let words = [message.kind].into_iter().chain(message.numbers);
+        let bytes: Vec<_> = words
+            .flat_map(u64::to_le_bytes)
+            .chain(message.bytes.iter().copied())
+            .take(MAX_MESSAGE)
+            .collect();
+        let descriptors: Vec<_> = message.descriptor.iter().map(AsFd::as_fd).collect();
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !descriptors.is_empty() {
+            control.push(SendAncillaryMessage::ScmRights(&descriptors));
+        }
+        retry_on_intr(|| {
+            net::sendmsg(&self.0, &[IoSlice::new(&bytes)], &mut control, SendFlags::NOSIGNAL)
+        })
+        .map(drop)
+        .map_err(failed)
+    }
+
+    /// The next message, or `None` once the other end has gone.
+    pub(super) fn receive(&self) -> Result<Option<Message>, Error> {
+        let (mut bytes, mut space) =
+            ([0; MAX_MESSAGE], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let receive = || {
+            net::recvmsg(
+                &self.0,
+                &mut [IoSliceMut::new(&mut bytes)],
+                &mut control,
+                RecvFlags::CMSG_CLOEXEC,
+            )
+        };
+        let received = retry_on_intr(receive).map_err(failed)?;
+        let descriptor = control.drain().find_map(|part| match part {
+            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+            _ => None,
+        });
+        if received.flags.contains(ReturnFlags::CTRUNC) {
+            return Err(failed(Errno::MFILE));
+        }
+        Ok(bytes[..received.bytes].split_at_checked(8 * WORDS).map(|(words, rest)| {
+            let word = |index: usize| u64::from_le_bytes(words.as_chunks().0[index]);
+            Message {
+                kind: word(0),
+                numbers: [1, 2, 3, 4].map(word),
+                bytes: rest.into(),
+                descriptor,
+            }
+        }))
+    }
+}
