@@ -7,6 +7,7 @@ pub mod cuda;
 mod host;
 #[cfg(feature = "level-zero")]
 pub mod level_zero;
+mod pointerless;
 mod residency;
 pub(crate) mod vacancies;
 
@@ -17,4 +18,5 @@ pub use cuda::Cuda;
 pub use host::Host;
 #[cfg(feature = "level-zero")]
 pub use level_zero::LevelZero;
+pub use pointerless::{Pointerless, RegionFactory};
 pub use residency::Residency;

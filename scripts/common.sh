@@ -23,3 +23,27 @@ wheels() {
 
 # Intel's build of UMF, in $target/umf.
 have_umf() { wheels umf umf==1.2.0; }
+
+# conda_packages FOLDER PACKAGE...: an environment from conda-forge under $target/rigs, made once.
+conda_packages() {
+    local folder=$target/rigs/$1
+    shift
+    [[ -e $folder/.complete ]] && return
+    rm -rf "$folder" && micromamba create -q -y -p "$folder" --override-channels -c conda-forge "$@" &&
+        touch "$folder/.complete"
+}
+
+# The oldest PyTorch that the wheel supports, in $target/torch.
+have_torch() { wheels torch --no-compile torch==2.11.0 numpy pytest; }
+
+# shellcheck disable=SC2034 # for the scripts
+newest_torch=2.16.0
+
+# have_torch_headers VERSION: in $target/torch-VERSION.
+have_torch_headers() {
+    local folder=$target/torch-$1
+    [[ -e $folder/.complete ]] && return
+    python3 -m pip download --quiet --disable-pip-version-check --no-deps --dest "$folder" "torch==$1" &&
+        unzip -q -o "$folder"/*.whl 'torch/include/c10/*' 'torch/include/torch/headeronly/*' -d "$folder" &&
+        rm "$folder"/*.whl && touch "$folder/.complete"
+}

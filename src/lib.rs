@@ -42,7 +42,7 @@ pub use backing::{CacheLimit, Contents};
 pub use contract::capabilities::{Capabilities, DeviceId, MemoryType, VirtualMemory};
 pub use contract::copying::Copying;
 pub use contract::pages::{PageHandle, PageHandles};
-pub use contract::provider::{Provider, RegionRequest};
+pub use contract::provider::{Attachment, Provider, RegionRequest};
 pub use contract::strategy::Strategy;
 pub use contract::stream::{Fence, Stream};
 pub use error::{Error, ErrorKind, Shortage};

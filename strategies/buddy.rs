@@ -156,7 +156,9 @@ impl Strategy for Buddy {
         let order = self.order_of(request.size());
         let Some((found, region, start, target)) = self.find(order, request) else {
             let step = self.held.next_power_of_two().max(2 << 20).min(self.config.region_size);
-            return Placement::Grow(Growth::new(1 << order).with_preferred(step));
+            return Placement::Grow(
+                Growth::new(1 << order).with_preferred(step).with_any_size(true),
+            );
         };
         self.remove(found, region, start);
         if found == self.region(region).1 {

@@ -106,8 +106,8 @@ unsafe impl Sharing for Cuda {
         if let Some(Ok(piece)) = pieces.peek()
             && let Ok(handle) = piece.bytes_after(REGION_FORMAT).map(IpcHandle)
         {
-            // SAFETY: the pointer is to a pointer, and the driver checks the handle.
             return context.enter(|driver| {
+                // SAFETY: the pointer is to a pointer, and the driver checks the handle.
                 non_null(output(|base| unsafe {
                     driver.cuIpcOpenMemHandle_v2(base, handle, IPC_LAZY_PEER_ACCESS)
                 })?)

@@ -57,18 +57,19 @@ impl CudaStream {
         })?;
         Ok(status != 0)
     }
+
+    /// An event that is recorded then never completes, and a wait would ruin the capture.
+    fn check_not_capturing(&self) -> Result<(), Error> {
+        let message = "the stream is being captured into a graph";
+        if self.is_capturing()? { Err(Error::new(ErrorKind::Unsupported, message)) } else { Ok(()) }
+    }
 }
 
 // SAFETY: a CUDA stream runs in order. An event completes after the work before it, and outlives
 // its stream. A wait takes the event's state at the time of the call.
 unsafe impl Stream for CudaStream {
     fn record(&self) -> Result<Box<dyn Fence>, Error> {
-        if self.is_capturing()? {
-            return Err(Error::new(
-                ErrorKind::Unsupported,
-                "the stream is being captured into a graph",
-            ));
-        }
+        self.check_not_capturing()?;
         let spare = lock(&self.context.0.spare_events).pop();
         // SAFETY: the stream is valid, and the event is ours.
         self.context.0.enter(|driver| unsafe {
@@ -84,6 +85,7 @@ unsafe impl Stream for CudaStream {
     fn wait_for(&self, fence: &dyn Fence) -> Result<(), Error> {
         let foreign = || Error::new(ErrorKind::Unsupported, "the fence is not a CUDA event");
         let event = fence.downcast_ref::<Event>().ok_or_else(foreign)?;
+        self.check_not_capturing()?;
         // SAFETY: both are valid, and the event may be of another context.
         self.context
             .0

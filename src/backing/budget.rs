@@ -30,10 +30,13 @@ impl fmt::Debug for OnShortage {
 /// What a manager is built with.
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
+    /// At the start.
     pub(crate) max_size: usize,
     pub(crate) cache_limit: Option<CacheLimit>,
     pub(crate) release_threshold: usize,
     pub(crate) largest_pooled: Option<usize>,
+    pub(crate) smallest_region: usize,
+    pub(crate) requested_sizes: bool,
     pub(crate) zeroed: bool,
     pub(crate) device_waits: bool,
     pub(crate) pending_timeout: Duration,
@@ -48,6 +51,8 @@ impl Default for Settings {
             cache_limit: None,
             release_threshold: 0,
             largest_pooled: None,
+            smallest_region: 0,
+            requested_sizes: false,
             zeroed: false,
             device_waits: false,
             pending_timeout: Duration::from_secs(1),
@@ -57,11 +62,21 @@ impl Default for Settings {
     }
 }
 
+impl Settings {
+    pub(crate) fn check_max_size(bytes: usize) -> Result<(), Error> {
+        let message = "the maximum size is zero; leave it unset for no maximum";
+        if bytes > 0 { Ok(()) } else { Err(Error::new(ErrorKind::InvalidConfig, message)) }
+    }
+}
+
 pub(crate) struct Budget {
     pub(crate) id: NonZero<u64>,
     pub(crate) settings: Settings,
     pub(crate) totals: Arc<Counters>,
     pub(super) group: Group,
+    max_size: AtomicUsize,
+    /// Held while that is changed.
+    resizing: Mutex<()>,
     threshold: AtomicUsize,
     /// Reserved bytes, and those that a provider is being asked for. Never above the maximum size.
     charged: AtomicUsize,
@@ -82,6 +97,8 @@ impl Budget {
     pub(crate) fn new(settings: Settings) -> Self {
         Self {
             id: unique_id(),
+            max_size: AtomicUsize::new(settings.max_size),
+            resizing: Mutex::default(),
             threshold: AtomicUsize::new(settings.release_threshold),
             settings,
             totals: Arc::default(),
@@ -96,11 +113,33 @@ impl Budget {
     }
 
     pub(crate) fn max_size(&self) -> usize {
-        self.settings.max_size
+        self.max_size.load(SeqCst)
+    }
+
+    /// Refuses a maximum that is below what is charged.
+    pub(crate) fn set_max_size(&self, bytes: usize) -> Result<(), Error> {
+        let _alone = self.resizing.lock();
+        let mut charged = self.charged.load(SeqCst);
+        if charged <= bytes {
+            let old = self.max_size.swap(bytes, SeqCst);
+            // A charge that this misses sees the new maximum, when it looks again.
+            charged = self.charged.fetch_add(0, SeqCst);
+            if charged <= bytes {
+                return Ok(());
+            }
+            self.max_size.store(old, SeqCst);
+        }
+        let message =
+            format!("the maximum size cannot be {bytes}, as {charged} bytes are reserved");
+        Err(Error::new(ErrorKind::LimitExceeded, message))
     }
 
     pub(crate) fn threshold(&self) -> usize {
         self.threshold.load(Relaxed)
+    }
+
+    pub(crate) fn set_threshold(&self, bytes: usize) {
+        self.threshold.store(bytes, Relaxed);
     }
 
     pub(crate) fn raise_threshold(&self, bytes: usize) {
@@ -119,6 +158,10 @@ impl Budget {
             );
             Error::new(ErrorKind::LimitExceeded, message)
         })?;
+        if self.max_size() < max {
+            self.refund(bytes);
+            return self.charge(bytes, turn);
+        }
         turn.inspect(|turn| turn.claim(0));
         Ok(())
     }

@@ -71,6 +71,7 @@ impl IdleBytes {
         self.limit.0.idle.fetch_sub(bytes, Relaxed);
     }
 
+    #[cfg(feature = "testing")]
     pub(crate) fn bytes(&self) -> usize {
         self.bytes
     }

@@ -40,10 +40,20 @@ pub(crate) struct Counters {
     pub(crate) reserved: Gauge,
     /// The bytes that sub-pools have given back for as long as they sleep.
     pub(crate) asleep: Gauge,
+    pub(crate) released: AtomicU64,
     pub(crate) provider_allocations: AtomicU64,
     pub(crate) provider_frees: AtomicU64,
     pub(crate) provider_calls: AtomicU64,
     pub(crate) pages_moved: AtomicU64,
+}
+
+impl Counters {
+    pub(crate) fn reset_peaks(&self) {
+        for gauge in [&self.used.0, &self.reserved] {
+            gauge.peak.store(0, Relaxed);
+            gauge.add(0);
+        }
+    }
 }
 
 /// A sub-pool's counters. Every change also goes into its manager's totals.
@@ -75,6 +85,7 @@ impl Account {
     /// Counts `bytes` as asleep, and no longer as reserved.
     pub(super) fn add_asleep(&self, bytes: isize) {
         self.add_reserved(-bytes);
+        self.count(bytes.max(0) as usize, |counters| &counters.released);
         self.both().into_iter().for_each(|counters| counters.asleep.add(bytes));
     }
 

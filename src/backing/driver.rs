@@ -80,6 +80,7 @@ impl Driver {
             bytes -= asleep;
         }
         self.account.add_reserved(-(bytes as isize));
+        self.account.count(bytes, |counters| &counters.released);
         self.account.count(1, |counters| &counters.provider_frees);
         self.budget.refund(bytes);
     }

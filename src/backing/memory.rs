@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use crate::contract::PAGE;
 use crate::contract::pages::PageHandle;
-use crate::contract::provider::RegionRequest;
+use crate::contract::provider::{Attachment, RegionRequest};
 use crate::contract::span::Span;
 use crate::order::Ticket;
 
@@ -28,8 +29,9 @@ pub(crate) struct HeldRegion {
     pub(crate) base: NonNull<u8>,
     pub(super) request: RegionRequest,
     /// The bytes before the first address with the alignment that was wanted.
-    padding: usize,
+    pub(super) padding: usize,
     pub(crate) is_virtual: bool,
+    pub(crate) attachment: Option<Attachment>,
 }
 
 // SAFETY: the pointer is only an address with provenance; nothing is read through it.
@@ -43,7 +45,8 @@ impl HeldRegion {
         align: usize,
         is_virtual: bool,
     ) -> Self {
-        Self { base, request, padding: base.addr().get().wrapping_neg() & (align - 1), is_virtual }
+        let padding = base.addr().get().wrapping_neg() & (align.max(PAGE) - 1);
+        Self { base, request, padding, is_virtual, attachment: None }
     }
 
     pub(crate) fn size(&self) -> usize {
@@ -57,7 +60,7 @@ impl HeldRegion {
 
     /// The bytes that spans can use.
     pub(crate) fn usable(&self) -> usize {
-        self.size() - self.padding
+        (self.size() - self.padding) / PAGE * PAGE
     }
 
     /// The pointer to `offset` in the usable bytes.

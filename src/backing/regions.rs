@@ -24,14 +24,22 @@ impl Backing {
         while size > bound.max(minimum) {
             size = (size / 2 / minimum).max(1) * minimum;
         }
-        size
+        let largest = self.capabilities.max_size().min(MAX_SIZE) / PAGE * PAGE;
+        let smallest = if growth.fills_any_size { budget.settings.smallest_region } else { 0 };
+        size.max(smallest.min(largest - largest.min(self.padding_for(PAGE))))
+    }
+
+    /// How far from its start a region may first be aligned to `align`, and to 4 KiB.
+    #[inline]
+    fn padding_for(&self, align: usize) -> usize {
+        align.max(PAGE).saturating_sub(self.capabilities.max_align())
     }
 
     /// The region to ask for, so that `size` bytes at `align` fit in it.
     #[inline]
     pub(crate) fn request_for(&self, size: usize, align: usize) -> RegionRequest {
-        let honoured = align.clamp(PAGE, self.capabilities.max_align());
-        let padded = size + align.saturating_sub(honoured);
+        let honoured = align.max(PAGE).min(self.capabilities.max_align());
+        let padded = size + self.padding_for(align);
         RegionRequest::new(padded.next_multiple_of(self.capabilities.granularity()), honoured)
     }
 
@@ -48,7 +56,8 @@ impl Backing {
         let base = self.driver.call(|provider| provider.allocate(request));
         let base = base.inspect_err(|_| self.budget().refund(request.size()))?;
         self.driver.gained(request.size());
-        self.admit(HeldRegion::new(base, request, align, false))
+        let attachment = self.driver.ask(|provider| provider.attachment(base, request)).flatten();
+        self.admit(HeldRegion { attachment, ..HeldRegion::new(base, request, align, false) })
     }
 
     #[inline]

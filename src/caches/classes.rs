@@ -21,8 +21,8 @@ pub(crate) struct Classes {
 }
 
 impl Classes {
-    /// Checks a strategy's classes, and tabulates them up to its largest pooled size.
-    pub(crate) fn new(plan: &Plan) -> Result<Self, Error> {
+    /// Checks a strategy's classes, and tabulates them up to `largest_guessed` bytes.
+    pub(crate) fn new(plan: &Plan, largest_guessed: usize) -> Result<Self, Error> {
         let mut previous = 0;
         for (index, &(block, slab)) in plan.classes.iter().enumerate() {
             let fault = if index >= usize::from(NO_CLASS) {
@@ -45,7 +45,7 @@ impl Classes {
             sizes: plan.classes.as_slice().into(),
             has_short_slabs: plan.has_short_slabs,
         };
-        let step = |size: usize| size.min(plan.largest_pooled).min(MAX_TABULATED) / STEP;
+        let step = |size: usize| size.min(largest_guessed).min(MAX_TABULATED) / STEP;
         let mut first = 0;
         for (class, &(block, _)) in plan.classes.iter().enumerate() {
             classes.table[first..step(block)].fill(class as Class);

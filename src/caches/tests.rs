@@ -21,7 +21,7 @@ impl ThreadExit for Nobody {
 /// Caches with one class, of two blocks to a slab.
 fn caches() -> (ThreadCaches, Arc<Backing>) {
     let backing = Backing::alone(Simulated::new(), usize::MAX);
-    let classes = Classes::new(&Plan::new().with_class(BLOCK, 2 * BLOCK)).unwrap();
+    let classes = Classes::new(&Plan::new().with_class(BLOCK, 2 * BLOCK), BLOCK).unwrap();
     (ThreadCaches::new(classes, backing.clone(), true, Weak::<Nobody>::new()), backing)
 }
 

@@ -77,8 +77,8 @@ impl Capabilities {
         self
     }
 
-    /// Sets the largest alignment that the provider honours: a power of two, 4 KiB or more.
-    /// For larger ones the manager asks for a longer region and aligns within it.
+    /// Sets the largest alignment that the provider honours: any power of two. For larger ones,
+    /// and to reach 4 KiB, the manager asks for a longer region and aligns within it.
     #[must_use]
     pub const fn with_max_align(mut self, bytes: usize) -> Self {
         self.max_align = bytes;
@@ -156,15 +156,16 @@ impl Capabilities {
     pub(crate) fn validate(&self) -> Result<(), Error> {
         let page_size = self.virtual_memory.map_or(PAGE, |pages| pages.page_size);
         let steps = [
-            ("granularity", self.granularity),
-            ("largest alignment", self.max_align),
-            ("page size", page_size),
+            ("granularity", self.granularity, PAGE),
+            ("largest alignment", self.max_align, 1),
+            ("page size", page_size, PAGE),
         ];
-        match steps.into_iter().find(|&(_, bytes)| !bytes.is_power_of_two() || bytes < PAGE) {
+        match steps.into_iter().find(|&(_, bytes, least)| !bytes.is_power_of_two() || bytes < least)
+        {
             None => Ok(()),
-            Some((name, bytes)) => Err(Error::new(
+            Some((name, bytes, least)) => Err(Error::new(
                 ErrorKind::InvalidConfig,
-                format!("the provider's {name} is {bytes}, not a power of two of 4096 or more"),
+                format!("the provider's {name} is {bytes}, not a power of two of {least} or more"),
             )),
         }
     }

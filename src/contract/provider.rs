@@ -1,5 +1,6 @@
 //! Where memory comes from.
 
+use std::any::Any;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -9,6 +10,9 @@ use super::pages::PageHandles;
 #[cfg(target_os = "linux")]
 use super::sharing::Sharing;
 use crate::error::{Error, ErrorKind};
+
+/// A provider's own value for a region. See [`Provider::attachment`].
+pub type Attachment = Arc<dyn Any + Send + Sync>;
 
 /// The region, or range of addresses, that a provider is asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +33,7 @@ impl RegionRequest {
         self.size
     }
 
-    /// The alignment. From a manager it is a power of two from 4 KiB to the provider's largest
+    /// The alignment. From a manager it is a power of two up to the provider's largest
     /// or, for a range of addresses, the page size.
     pub const fn align(self) -> usize {
         self.align
@@ -64,6 +68,14 @@ pub unsafe trait Provider: Send + Sync + 'static {
     ///
     /// [`allocate`](Self::allocate) returned `base` for `request`, and nothing uses the region.
     unsafe fn free(&self, base: NonNull<u8>, request: RegionRequest) -> Result<(), Error>;
+
+    /// A value for the region that [`allocate`](Self::allocate) has just given, which its
+    /// [blocks](crate::Block::attachment) and [lookups](crate::Lookup::attachment) then have. The
+    /// manager keeps it until the region is freed.
+    fn attachment(&self, base: NonNull<u8>, request: RegionRequest) -> Option<Attachment> {
+        let _ = (base, request);
+        None
+    }
 
     /// Zeroes `size` bytes at `start`, and returns once they are zero. By default the CPU does
     /// it, where it has access.
@@ -165,6 +177,10 @@ unsafe impl<P: Provider + ?Sized> Provider for Arc<P> {
     unsafe fn free(&self, base: NonNull<u8>, request: RegionRequest) -> Result<(), Error> {
         // SAFETY: the caller's promise is the inner provider's requirement.
         unsafe { P::free(self, base, request) }
+    }
+
+    fn attachment(&self, base: NonNull<u8>, request: RegionRequest) -> Option<Attachment> {
+        P::attachment(self, base, request)
     }
 
     unsafe fn zero(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {

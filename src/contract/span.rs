@@ -190,13 +190,14 @@ pub enum Placement {
 pub struct Growth {
     pub(crate) minimum: usize,
     pub(crate) preferred: usize,
+    pub(crate) fills_any_size: bool,
     pub(crate) is_virtual: bool,
 }
 
 impl Growth {
     /// A region of at least `minimum` bytes.
     pub fn new(minimum: usize) -> Self {
-        Self { minimum, preferred: minimum, is_virtual: false }
+        Self { minimum, preferred: minimum, fills_any_size: false, is_virtual: false }
     }
 
     /// Asks for this many bytes. The manager gives fewer, down to the minimum, to a sub-pool that
@@ -204,6 +205,14 @@ impl Growth {
     #[must_use]
     pub fn with_preferred(mut self, bytes: usize) -> Self {
         self.preferred = bytes;
+        self
+    }
+
+    /// Says that other spans can fill the rest of a larger region, so that the manager's
+    /// [smallest region](crate::Builder::smallest_region) applies.
+    #[must_use]
+    pub fn with_any_size(mut self, fills: bool) -> Self {
+        self.fills_any_size = fills;
         self
     }
 

@@ -49,7 +49,10 @@ impl Placer for Fixed {
         match self.by_size.range((request.size, RegionId(0), 0)..).find_map(place) {
             Some(span) if self.allocate_at(span) => Placement::Span(span),
             _ => Placement::Grow(
-                Growth::new(request.size).with_preferred(SMALLEST_REGION).with_virtual(true),
+                Growth::new(request.size)
+                    .with_preferred(SMALLEST_REGION)
+                    .with_any_size(true)
+                    .with_virtual(true),
             ),
         }
     }

@@ -142,11 +142,13 @@ impl Heap {
         if cut.is_some() && self.idle.is_some() {
             record.pins.store(region.pinned_by(&span.range()), Relaxed);
         }
-        let (base, region) = (region.held.at(span.offset), (region.held.base, region.held.size()));
+        let held = &region.held;
+        let (base, region) = (held.at(span.offset), (held.base, held.size()));
         map.open(
             record,
             &SpanInfo { owner: self.owner, base, region, heap: self.index, span, cut },
         );
+        held.attachment.iter().for_each(|attachment| record.attach(attachment));
         if cut.is_none() {
             self.count_used(span.size);
         }

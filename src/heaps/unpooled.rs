@@ -29,6 +29,7 @@ impl Unpooled {
         let (record, span) = (backing.map.records.take(1), Span::new(RegionId(0), 0, size));
         let (base, region) = (held.at(0), (held.base, held.size()));
         backing.map.open(record, &SpanInfo { owner, base, region, heap: NO_HEAP, span, cut: None });
+        held.attachment.iter().for_each(|attachment| record.attach(attachment));
         self.in_blocks += size;
         self.in_regions += held.size();
         self.regions.insert(record, held);

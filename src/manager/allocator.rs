@@ -66,6 +66,7 @@ impl PoolAllocator {
             // A block that would be left less than half full moves, unless it can shrink.
             let fits = new.size() <= found.size && new.size() >= found.size / 2;
             if fits || (!found.is_lent() && self.0.pool().resize(found.block, new.size())) {
+                self.0.pool().note_size(found.block, new.size());
                 return Some(bytes(found.base, found.block.span.block_size()));
             }
         }

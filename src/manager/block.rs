@@ -1,8 +1,10 @@
 //! An owned block.
 
+use std::any::Any;
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use crate::map::BlockRef;
 use crate::pool::drop_block;
@@ -31,6 +33,16 @@ impl Block {
     #[inline]
     pub fn size(&self) -> usize {
         self.0.span.block_size()
+    }
+
+    /// The provider's [value](crate::Provider::attachment) for the block's region, if that is a `T`.
+    pub fn attachment<T: Any + Send + Sync>(&self) -> Option<Arc<T>> {
+        self.0.span.attachment()?.downcast().ok()
+    }
+
+    /// How far the block is from the start of its region, as the provider gave that.
+    pub fn offset(&self) -> usize {
+        self.0.offset_in_region()
     }
 
     /// Gives up ownership. The block stays live until its pointer is freed, perhaps in stream order.

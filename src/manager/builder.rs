@@ -15,7 +15,7 @@ use super::sub_pool::SubPool;
 use crate::backing::{CacheLimit, OnShortage, Settings};
 use crate::contract::provider::Provider;
 use crate::contract::strategy::Strategy;
-use crate::error::{Error, ErrorKind, Shortage};
+use crate::error::{Error, Shortage};
 use crate::map::Tag;
 
 impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
@@ -84,6 +84,21 @@ impl<K: Key, S, P> Builder<K, S, P> {
         self
     }
 
+    /// A strategy's regions are at least this large while memory is not short, for a driver that allows
+    /// few allocations. By default they start small, and grow with use. `Buddy` needs a power of two, and
+    /// `Bucket` has its slab size instead.
+    pub fn smallest_region(mut self, bytes: usize) -> Self {
+        self.settings.smallest_region = bytes;
+        self
+    }
+
+    /// Whether lookup gives [the size that was asked for](crate::Lookup::requested_size). That takes
+    /// eight bytes for each block, and a slower allocation. Off by default.
+    pub fn requested_sizes(mut self, wanted: bool) -> Self {
+        self.settings.requested_sizes = wanted;
+        self
+    }
+
     /// Whether newly reserved memory is zeroed. Reused memory is not. Off by default.
     pub fn zeroed(mut self, zeroed: bool) -> Self {
         self.settings.zeroed = zeroed;
@@ -115,8 +130,8 @@ impl<K: Key, S, P> Builder<K, S, P> {
     /// tries again for as long as it returns `true`.
     ///
     /// No lock is held, so it may free blocks, and allocate under other keys. An allocation of its
-    /// own that fails does not call it again, and a panic passes to the caller. The manager keeps it alive, so it should reach the
-    /// manager by handles that it can drop, or through a `Weak`.
+    /// own that fails does not call it again, and a panic passes to the caller. The manager keeps it
+    /// alive, so it should reach the manager by handles that it can drop, or through a `Weak`.
     pub fn on_shortage(
         mut self,
         callback: impl Fn(&K, &Shortage) -> bool + Send + Sync + 'static,
@@ -153,12 +168,7 @@ impl<K: Key, S, P> Builder<K, S, P> {
 
     /// Makes the manager. It has no sub-pool, and reserves nothing, until a key is used.
     pub fn build(self) -> Result<PoolManager<K, S, P>, Error> {
-        if self.settings.max_size == 0 {
-            return Err(Error::new(
-                ErrorKind::InvalidConfig,
-                "the maximum size is zero; leave it unset for no maximum",
-            ));
-        }
+        Settings::check_max_size(self.settings.max_size)?;
         let (family, registry) =
             (Family::new(self.settings, self.tag), self.registry.unwrap_or_default());
         let log = self.log.map(|writer| Arc::new(Log::new(writer)));

@@ -140,8 +140,7 @@ impl SubPoolHandle {
         ptr: NonNull<u8>,
         streams: impl IntoIterator<Item = &'a StreamHandle>,
     ) -> Result<(), Error> {
-        let streams: Vec<_> = streams.into_iter().map(|stream| &stream.timeline).collect();
-        self.scope().free_after_streams(ptr, &streams)
+        self.scope().free_after_streams(ptr, streams.into_iter().map(|stream| &stream.timeline))
     }
 
     /// Gives back all the sub-pool's memory, while its blocks stay live at their addresses. It first

@@ -7,6 +7,7 @@ use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::ptr::NonNull;
 
 use crate::contract::capabilities::{DeviceId, MemoryType};
+use crate::contract::provider::Attachment;
 use crate::map::{BlockView, ImportedBlock, LabelRef};
 
 /// Names a manager. No id is ever used twice.
@@ -29,6 +30,8 @@ pub struct Lookup {
     size: usize,
     region: (NonNull<u8>, usize),
     is_imported: bool,
+    /// The size that was asked for, and the region's attachment.
+    notes: (usize, Option<Attachment>),
     pub(super) label: LabelRef,
 }
 
@@ -40,11 +43,14 @@ unsafe impl Sync for Lookup {}
 impl Lookup {
     #[inline]
     pub(super) fn new((view, label): (BlockView, LabelRef)) -> Self {
-        Self { base: view.base, size: view.size, region: view.region, is_imported: false, label }
+        let BlockView { base, size, region, .. } = view;
+        let notes = if view.has_notes() { view.notes() } else { (0, None) };
+        Self { base, size, region, is_imported: false, notes, label }
     }
 
     pub(super) fn imported((block, label): (ImportedBlock, LabelRef)) -> Self {
-        Self { base: block.base, size: block.size, region: block.region, is_imported: true, label }
+        let ImportedBlock { base, size, region, .. } = block;
+        Self { base, size, region, is_imported: true, notes: (0, None), label }
     }
 
     /// Whether the block is another process's. Its key and manager are then those that opened it,
@@ -64,6 +70,25 @@ impl Lookup {
     #[inline]
     pub fn size(&self) -> usize {
         self.size
+    }
+
+    /// The size that the block was asked for with, if its manager
+    /// [keeps that](crate::Builder::requested_sizes).
+    #[inline]
+    pub fn requested_size(&self) -> Option<usize> {
+        Some(self.notes.0).filter(|&size| size > 0 && self.label.notes_sizes)
+    }
+
+    /// The provider's [value](crate::Provider::attachment) for the block's region, if that is a `T`.
+    #[inline]
+    pub fn attachment<T: Any>(&self) -> Option<&T> {
+        self.notes.1.as_ref()?.downcast_ref()
+    }
+
+    /// How far the block's first byte is from the start of its region.
+    #[inline]
+    pub fn offset(&self) -> usize {
+        self.base.addr().get() - self.region.0.addr().get()
     }
 
     /// The start of the region, or range of addresses, as the provider gave it.

@@ -136,6 +136,7 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
             manager_id: *id,
             memory_type: blueprint.capabilities.memory_type(),
             device: blueprint.capabilities.device(),
+            notes_sizes: family.budget.settings.requested_sizes,
         };
         let pool = registry.add_pool(blueprint, identity, family.budget.clone())?;
         family.enrol(&pool);
@@ -237,7 +238,8 @@ impl<K, S, P> PoolManager<K, S, P> {
         self.inner.family.pools.members()
     }
 
-    fn flush_log(&self) -> Result<(), Error> {
+    /// Writes out what the [log](Builder::log) has buffered, and returns its first failure.
+    pub fn flush_log(&self) -> Result<(), Error> {
         self.inner.log.as_ref().map_or(Ok(()), |log| log.flush())
     }
 
@@ -325,6 +327,35 @@ impl<K, S, P> PoolManager<K, S, P> {
     /// Raises the release threshold to `bytes`. A lower value does nothing.
     pub fn raise_release_threshold(&self, bytes: usize) {
         self.inner.family.budget.raise_threshold(bytes);
+    }
+
+    /// Sets the release threshold, also to a lower value. Nothing is released until the next occasion.
+    pub fn set_release_threshold(&self, bytes: usize) {
+        self.inner.family.budget.set_threshold(bytes);
+    }
+
+    /// The [maximum size](Builder::max_size); `usize::MAX` if there is none.
+    pub fn max_size(&self) -> usize {
+        self.inner.family.budget.max_size()
+    }
+
+    /// Changes the maximum size, and releases idle memory if it has to.
+    ///
+    /// # Errors
+    ///
+    /// It is zero, or more than `bytes` would still be reserved. The maximum then stays as it was.
+    pub fn set_max_size(&self, bytes: usize) -> Result<(), Error> {
+        let budget = &self.inner.family.budget;
+        Settings::check_max_size(bytes)?;
+        [bytes, 0].into_iter().fold(budget.set_max_size(bytes), |set, keep| {
+            set.or_else(|_| self.trim(keep).and_then(|()| budget.set_max_size(bytes)))
+        })
+    }
+
+    /// Starts every peak afresh, the manager's and each key's, from what is held now.
+    pub fn reset_peaks(&self) {
+        self.pools().iter().for_each(|pool| pool.backing.account().own.reset_peaks());
+        self.inner.family.budget.totals.reset_peaks();
     }
 
     /// The tag.

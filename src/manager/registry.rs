@@ -111,6 +111,19 @@ impl Registry {
         self.scope().free_after(ptr, fences.into_iter().collect())
     }
 
+    /// Frees a block of any of the registry's managers once the work now on each of `streams` is done.
+    ///
+    /// # Safety
+    ///
+    /// As for [`SubPoolHandle::free_after_streams`](crate::SubPoolHandle::free_after_streams).
+    pub unsafe fn free_after_streams<'a>(
+        &self,
+        ptr: NonNull<u8>,
+        streams: impl IntoIterator<Item = &'a StreamHandle>,
+    ) -> Result<(), Error> {
+        self.scope().free_after_streams(ptr, streams.into_iter().map(|stream| &stream.timeline))
+    }
+
     /// [Maintains](crate::PoolManager::maintain) every manager. That includes those which were
     /// dropped with frees still pending, whose memory goes back once the frees are seen complete.
     pub fn maintain(&self) -> Result<(), Error> {

@@ -1,12 +1,11 @@
 //! The map itself: its regions, its table and its records.
 
-use std::collections::BTreeMap;
 use std::num::NonZero;
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::imports::{ImportedBlock, Imports};
 use super::label::{LabelRef, Labels, OwnedLabelSet};
+use super::ranges::RangeSet;
 use super::record::{BlockRef, BlockView, SpanInfo, SpanRef};
 use super::store::RecordStore;
 use super::table::Table;
@@ -16,8 +15,7 @@ use crate::sync::Mutex;
 pub(crate) struct AddressMap {
     table: Table,
     pub(crate) records: RecordStore,
-    /// The last address of each region, by its first.
-    regions: Mutex<BTreeMap<usize, usize>>,
+    regions: Mutex<RangeSet>,
     pub(crate) imports: Imports,
     labels: Arc<Labels>,
 }
@@ -46,21 +44,19 @@ impl AddressMap {
         let Some(last) = base.checked_add(size - 1) else {
             return refuse("runs past the last address");
         };
-        let mut regions = self.regions.lock();
-        if overlaps(&regions, base..=last) {
+        if !self.regions.lock().insert(base, last) {
             return refuse(
                 "overlaps another in the registry (a nested pool needs its own registry)",
             );
         }
-        regions.insert(base, last);
         Ok(())
     }
 
     /// Removes a region whose spans are all closed.
     pub(crate) fn remove_region(&self, base: usize) {
         let mut regions = self.regions.lock();
-        if let Some(last) = regions.remove(&base) {
-            self.table.prune(base..=last, |node| overlaps(&regions, node));
+        if let Some(last) = regions.remove(base) {
+            self.table.prune(base..=last, |node| regions.overlaps(node));
         }
     }
 
@@ -154,8 +150,4 @@ impl AddressMap {
     pub(crate) fn span_at(&self, address: usize) -> Option<SpanRef> {
         self.table.probe(address, |span| span.starts_at(address).then_some(span))
     }
-}
-
-fn overlaps(regions: &BTreeMap<usize, usize>, addresses: RangeInclusive<usize>) -> bool {
-    regions.range(..=addresses.end()).next_back().is_some_and(|(_, last)| last >= addresses.start())
 }

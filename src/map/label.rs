@@ -32,6 +32,7 @@ pub(crate) struct Identity {
     pub(crate) manager_id: NonZero<u64>,
     pub(crate) memory_type: MemoryType,
     pub(crate) device: Option<DeviceId>,
+    pub(crate) notes_sizes: bool,
 }
 
 /// Owns a registry's labels and label sets. Each one in use keeps it alive.

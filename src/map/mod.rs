@@ -3,6 +3,7 @@
 mod addresses;
 mod imports;
 mod label;
+mod ranges;
 mod record;
 mod recycler;
 mod store;

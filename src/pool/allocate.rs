@@ -47,7 +47,16 @@ impl Pool {
     #[inline(never)]
     fn allocate_in_own_slab(&self, size: usize, align: usize) -> Option<BlockRef> {
         let class = self.class_of(size, align)?;
-        self.caches.current()?.lock().allocate(class)
+        let block = self.caches.current()?.lock().allocate(class)?;
+        self.note_size(block, size);
+        Some(block)
+    }
+
+    #[inline]
+    pub(crate) fn note_size(&self, block: BlockRef, size: usize) {
+        if self.budget().settings.requested_sizes {
+            block.note_size(size);
+        }
     }
 
     /// The class of a request that is valid, and is served from a slab.
@@ -76,7 +85,8 @@ impl Pool {
             let class = self.class_of(size, align).filter(|_| !self.observers.see_calls);
             let lent = class.and_then(|class| lanes.lend(stream, Wanted::OfSlab(class)));
             drop(lanes);
-            lent.or_else(|| self.caches.allocate_at_once(size, align))
+            lent.inspect(|&block| self.note_size(block, size))
+                .or_else(|| self.caches.allocate_at_once(size, align))
         };
         ready.map_or_else(
             || self.allocate_slowly(&Request { size, align, stream: Some(stream) }),
@@ -96,7 +106,7 @@ impl Pool {
                 );
             }
             Some(Err(error)) => Err(error),
-            _ => self.serve(request),
+            _ => self.serve(request).inspect(|&block| self.note_size(block, size)),
         };
         self.observers.allocated(result.as_ref().ok().copied(), size, request.timeline());
         result.map_err(|error| {

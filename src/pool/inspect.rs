@@ -40,6 +40,7 @@ impl Stats {
             asleep,
             peak_used: counters.used.peak().max(used),
             peak_reserved: counters.reserved.peak().max(reserved),
+            released: counters.released.load(Relaxed),
             provider_allocations: counters.provider_allocations.load(Relaxed),
             provider_frees: counters.provider_frees.load(Relaxed),
             provider_calls: counters.provider_calls.load(Relaxed),

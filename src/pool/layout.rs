@@ -65,6 +65,7 @@ impl Pool {
         freed.iter().try_for_each(|&ptr| Scope { map, manager: None }.free(ptr))?;
         let place = |&(heap, span): &(usize, Span)| {
             let block = self.heaps.get(heap).lock().place_at(span).ok_or_else(taken)?.block(0);
+            self.note_size(block, span.size);
             self.observers.allocated(Some(block), span.size, None);
             Ok(block.ptr())
         };

@@ -71,13 +71,14 @@ impl Scope<'_> {
         pool_of(found.block.span).pin().free_after(&found, fences)
     }
 
-    pub(crate) fn free_after_streams(
+    pub(crate) fn free_after_streams<'s>(
         self,
         ptr: NonNull<u8>,
-        streams: &[&Arc<Timeline>],
+        streams: impl Iterator<Item = &'s Arc<Timeline>>,
     ) -> Result<(), Error> {
+        let streams: Vec<_> = streams.collect();
         let found = self.claim(ptr)?;
-        pool_of(found.block.span).pin().free_after_streams(&found, streams)
+        pool_of(found.block.span).pin().free_after_streams(&found, &streams)
     }
 
     /// Takes the live block at `ptr` out of use, or says why there is none.

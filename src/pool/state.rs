@@ -104,7 +104,10 @@ impl Pool {
         let capabilities =
             sleeper.as_ref().map_or(capabilities, |sleeper| sleeper.capabilities.clone());
         let source = Source { provider, sleeper, capabilities, is_private };
-        let (classes, observers) = (Classes::new(&plan)?, Observers::new(observers));
+        let notes_sizes = budget.settings.requested_sizes;
+        // The fastest paths have no time to note a size.
+        let classes = Classes::new(&plan, if notes_sizes { 0 } else { plan.largest_pooled })?;
+        let observers = Observers::new(observers);
         let has_fast_paths = !observers.see_calls;
         plan.may_park &= has_fast_paths;
         let largest_pooled = plan.largest_pooled.min(MAX_SIZE);
@@ -124,7 +127,7 @@ impl Pool {
                 backing,
                 manager_id,
                 largest_pooled,
-                span_sizes: if has_fast_paths {
+                span_sizes: if has_fast_paths && !notes_sizes {
                     largest_class + 1..largest_pooled + 1
                 } else {
                     0..0

@@ -18,6 +18,8 @@ pub struct Stats {
     pub peak_used: usize,
     /// The exact peak of `reserved`.
     pub peak_reserved: usize,
+    /// All the bytes that have stopped being reserved so far.
+    pub released: u64,
     /// Regions got, and pages or runs of pages.
     pub provider_allocations: u64,
     /// Regions given back, and pages or runs of pages.

@@ -8,7 +8,7 @@ mod simulated;
 mod stream;
 mod usage;
 
-pub use conformance::Conformance;
+pub use conformance::{Conformance, StreamConformance};
 pub use device::Paging;
 pub use faults::{Call, CallKind, Pause};
 pub use invariants::check_invariants;

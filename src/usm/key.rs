@@ -51,13 +51,13 @@ impl fmt::Display for UsmKind {
 
 /// Picks a sub-pool by device, memory type and access class.
 ///
-/// Host memory has no device, and read-only counts for shared memory only. Sub-devices that have
-/// one native handle share a sub-pool.
+/// Host memory has no device, and in [`new`](Self::new) read-only counts for shared memory only.
+/// Sub-devices that have one native handle share a sub-pool.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct UsmKey {
     // Two plain words, because every allocation hashes and compares a key.
     device: u64,
-    /// Twice the kind's index, plus one if there is a device.
+    /// Twice the kind's index, plus one if there is a device, plus eight for read-only device memory.
     class: u64,
 }
 
@@ -86,6 +86,17 @@ impl UsmKey {
         Self::new(MemoryType::Device, Some(device), false)
     }
 
+    /// Memory on `device` that it only reads: a sub-pool of its own, with the settings of device memory.
+    pub const fn read_only_on_device(device: DeviceId) -> Self {
+        let key = Self::on_device(device);
+        Self { class: key.class + 8, ..key }
+    }
+
+    /// Whether devices only read the memory.
+    pub const fn is_read_only(self) -> bool {
+        self.class >= 2 * UsmKind::ReadOnlyShared as u64
+    }
+
     /// Memory shared with `device`.
     pub const fn shared(device: DeviceId) -> Self {
         Self::new(MemoryType::Shared, Some(device), false)
@@ -98,7 +109,7 @@ impl UsmKey {
 
     /// The kind of memory.
     pub const fn kind(self) -> UsmKind {
-        UsmKind::ALL[self.class as usize / 2]
+        UsmKind::ALL[self.class as usize % 8 / 2]
     }
 
     /// The type of the memory.
@@ -115,7 +126,7 @@ impl UsmKey {
 impl Hash for UsmKey {
     #[inline]
     fn hash<H: Hasher>(&self, state: &mut H) {
-        state.write_u64(self.device ^ self.class.rotate_right(3));
+        state.write_u64(self.device ^ self.class.rotate_right(4));
     }
 }
 
@@ -124,13 +135,14 @@ impl fmt::Debug for UsmKey {
         f.debug_struct("UsmKey")
             .field("kind", &self.kind())
             .field("device", &self.device())
+            .field("is_read_only", &self.is_read_only())
             .finish()
     }
 }
 
 impl fmt::Display for UsmKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.kind())?;
+        write!(f, "{}{}", if self.class >= 8 { "read_only_" } else { "" }, self.kind())?;
         self.device().map_or(Ok(()), |device| write!(f, " on {:#x}", device.get()))
     }
 }

@@ -72,6 +72,25 @@ impl UsmStrategy for Direct {
     }
 }
 
+impl UsmSettings {
+    /// Gives `sub_pool` these settings' off switch, tracing and largest pooled size for `key`, for a
+    /// mapping of your own. Its strategy's settings come from [`UsmStrategy::usm_config`].
+    pub fn apply<S: Strategy, P: Provider>(
+        &self,
+        key: UsmKey,
+        mut sub_pool: SubPool<S, P>,
+    ) -> SubPool<S, P> {
+        sub_pool.usual_largest_pooled = self.limits(key.kind()).largest_pooled;
+        if self.trace >= Trace::Totals {
+            sub_pool.observer = Some(Arc::new(trace::Tracer::new(key, self.trace)));
+        }
+        if self.pooling { sub_pool } else { sub_pool.largest_pooled(0) }
+    }
+}
+
+type SetUp<S, P> =
+    dyn Fn(Option<DeviceId>, Builder<UsmKey, S, P>) -> Builder<UsmKey, S, P> + Send + Sync;
+
 type Providers<P> = Arc<dyn Fn(&UsmKey, &UsmSettings) -> Result<P, Error> + Send + Sync>;
 
 /// The pools of one context: its default pools and the user's own, in one registry and under one
@@ -80,6 +99,7 @@ pub struct UsmContext<S, P> {
     recipe: Recipe<P>,
     default_pool: UsmPool<S, P>,
     stream_pools: Mutex<HashMap<DeviceId, UsmPool<S, P>>>,
+    set_up: Box<SetUp<S, P>>,
 }
 
 /// What a context makes its pools from.
@@ -109,7 +129,22 @@ impl<S: UsmStrategy, P: Provider> UsmContext<S, P> {
             default_pool: recipe.builder(recipe.settings.clone()).build()?,
             recipe,
             stream_pools: Mutex::default(),
+            set_up: Box::new(|_, builder| builder),
         })
+    }
+
+    /// Makes the default pools anew, with the settings that `set_up` adds, such as a
+    /// [log](Builder::log) for each. It gets `None` for the [default pool](Self::default_pool), and the
+    /// device of a [stream pool](Self::default_stream_pool). It must not call the context.
+    pub fn with_default_pools(
+        self,
+        set_up: impl Fn(Option<DeviceId>, Builder<UsmKey, S, P>) -> Builder<UsmKey, S, P>
+        + Send
+        + Sync
+        + 'static,
+    ) -> Result<Self, Error> {
+        let default_pool = set_up(None, self.pool_builder()).build()?;
+        Ok(Self { default_pool, stream_pools: Mutex::default(), set_up: Box::new(set_up), ..self })
     }
 
     /// The pool for requests that name none.
@@ -124,7 +159,8 @@ impl<S: UsmStrategy, P: Provider> UsmContext<S, P> {
         if let Some(pool) = pools.get(&device) {
             return Ok(pool.clone());
         }
-        let pool = self.pool_builder().largest_pooled(usize::MAX).build()?;
+        let pool =
+            (self.set_up)(Some(device), self.pool_builder().largest_pooled(usize::MAX)).build()?;
         pools.insert(device, pool.clone());
         Ok(pool)
     }
@@ -169,13 +205,8 @@ impl<P: Provider> Recipe<P> {
     fn builder<S: UsmStrategy>(&self, settings: UsmSettings) -> Builder<UsmKey, S, P> {
         let providers = self.providers.clone();
         let builder = UsmPool::builder(move |key| {
-            let limits = settings.limits(key.kind());
-            let mut sub_pool = SubPool::with(S::usm_config(limits), providers(key, &settings)?);
-            sub_pool.usual_largest_pooled = limits.largest_pooled;
-            if settings.trace >= Trace::Totals {
-                sub_pool.observer = Some(Arc::new(trace::Tracer::new(*key, settings.trace)));
-            }
-            Ok(if settings.pooling { sub_pool } else { sub_pool.largest_pooled(0) })
+            let config = S::usm_config(settings.limits(key.kind()));
+            Ok(settings.apply(*key, SubPool::with(config, providers(key, &settings)?)))
         });
         self.cache_limit
             .iter()

@@ -7,22 +7,17 @@ use crate::contract::capabilities::MemoryType;
 use crate::error::{Error, ErrorKind};
 use crate::providers::Residency;
 
-/// A setting's names, of which the first that is set wins, and how its value applies.
-type Variable = (&'static [&'static str], fn(&mut UsmSettings, &str) -> Result<(), String>);
-
-const VARIABLES: [Variable; 4] = [
-    (&["UR_L0_USM_ALLOCATOR", "SYCL_PI_LEVEL_ZERO_USM_ALLOCATOR"], apply_limits),
-    (
-        &[
-            "UR_L0_DISABLE_USM_ALLOCATOR",
-            "SYCL_PI_LEVEL_ZERO_DISABLE_USM_ALLOCATOR",
-            "SYCL_PI_LEVEL0_DISABLE_USM_ALLOCATOR",
-        ],
-        apply_disable,
-    ),
-    (&["UR_L0_USM_ALLOCATOR_TRACE", "SYCL_PI_LEVEL_ZERO_USM_ALLOCATOR_TRACE"], apply_trace),
-    (&["UR_L0_USM_RESIDENT", "SYCL_PI_LEVEL_ZERO_USM_RESIDENT"], apply_residency),
+/// A setting's names, of which the first that is set wins.
+const LIMITS: &[&str] = &["UR_L0_USM_ALLOCATOR", "SYCL_PI_LEVEL_ZERO_USM_ALLOCATOR"];
+const DISABLE: &[&str] = &[
+    "UR_L0_DISABLE_USM_ALLOCATOR",
+    "SYCL_PI_LEVEL_ZERO_DISABLE_USM_ALLOCATOR",
+    "SYCL_PI_LEVEL0_DISABLE_USM_ALLOCATOR",
 ];
+const TRACE: &[&str] = &["UR_L0_USM_ALLOCATOR_TRACE", "SYCL_PI_LEVEL_ZERO_USM_ALLOCATOR_TRACE"];
+const RESIDENCY: &[&str] = &["UR_L0_USM_RESIDENT", "SYCL_PI_LEVEL_ZERO_USM_RESIDENT"];
+
+type Apply<'a> = &'a dyn Fn(&mut UsmSettings, &str) -> Result<(), String>;
 
 impl UsmSettings {
     /// The defaults, changed by Unified Runtime's environment variables. This is the only place
@@ -39,8 +34,24 @@ impl UsmSettings {
 
     /// Like [`from_env`](Self::from_env), with the variables from `get`.
     pub fn from_variables(get: impl Fn(&str) -> Option<String>) -> Result<Self, Error> {
-        let mut settings = Self::default();
-        for (names, apply) in VARIABLES {
+        Self::default().with_variables(get)
+    }
+
+    /// These settings, changed by whichever of those variables `get` has.
+    pub fn with_variables(self, get: impl Fn(&str) -> Option<String>) -> Result<Self, Error> {
+        let mut settings = self;
+        let is_v2 = get("UR_LOADER_USE_LEVEL_ZERO_V2").and_then(|text| truth(text.trim()));
+        let apply_disable = |settings: &mut Self, text: &str| {
+            settings.pooling &= !disables(text, is_v2);
+            Ok(())
+        };
+        let variables: [(_, Apply<'_>); 4] = [
+            (LIMITS, &apply_limits),
+            (DISABLE, &apply_disable),
+            (TRACE, &apply_trace),
+            (RESIDENCY, &apply_residency),
+        ];
+        for (names, apply) in variables {
             if let Some((name, value)) = names.iter().find_map(|name| Some((name, get(name)?))) {
                 apply(&mut settings, value.trim()).map_err(|cause| invalid(cause).context(name))?;
             }
@@ -148,10 +159,21 @@ fn number(name: &str, text: &str) -> Result<usize, String> {
     value.ok_or_else(|| format!("the {name} `{text}` is too large"))
 }
 
-fn apply_disable(settings: &mut UsmSettings, text: &str) -> Result<(), String> {
-    settings.pooling &=
-        !["y", "yes", "t", "true", "1"].iter().any(|yes| yes.eq_ignore_ascii_case(text));
-    Ok(())
+fn truth(text: &str) -> Option<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "y" | "yes" | "t" | "true" | "1" => Some(true),
+        "n" | "no" | "f" | "false" | "0" => Some(false),
+        _ => None,
+    }
+}
+
+/// The first Level Zero adapter takes any value as a yes, and the second only a yes. Where it is not
+/// known which is meant, a plain no is a no.
+fn disables(text: &str, is_v2: Option<bool>) -> bool {
+    match is_v2 {
+        Some(is_v2) => !is_v2 || truth(text) == Some(true),
+        None => truth(text) != Some(false),
+    }
 }
 
 fn apply_trace(settings: &mut UsmSettings, text: &str) -> Result<(), String> {
@@ -166,25 +188,31 @@ fn apply_trace(settings: &mut UsmSettings, text: &str) -> Result<(), String> {
     Ok(())
 }
 
-/// Applies hexadecimal digits for host, shared and device memory, of which leading zeros may be left out.
+/// Applies an integer as C writes it, whose hexadecimal digits are for host, shared and device memory.
 fn apply_residency(settings: &mut UsmSettings, text: &str) -> Result<(), String> {
     if text.is_empty() {
         return Ok(());
     }
-    let malformed =
-        || format!("`{text}` is not three digits from 0 to 2, for host, shared and device memory");
-    let digits = text.strip_prefix("0x").or(text.strip_prefix("0X")).unwrap_or(text);
-    if digits.is_empty() || digits.trim_start_matches('0').len() > 3 {
-        return Err(malformed());
-    }
-    let from_the_right = digits.bytes().rev().chain(std::iter::repeat(b'0'));
-    for (memory_type, digit) in
-        [MemoryType::Device, MemoryType::Shared, MemoryType::Host].into_iter().zip(from_the_right)
+    let malformed = || {
+        format!(
+            "`{text}` is not a number with three hexadecimal digits from 0 to 2, for host, shared and device memory, such as 0x012"
+        )
+    };
+    let (digits, radix) = match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
+        Some(digits) => (digits, 16),
+        None => (text, if text.starts_with('0') { 8 } else { 10 }),
+    };
+    let value = u32::from_str_radix(digits, radix)
+        .ok()
+        .filter(|value| value >> 12 == 0)
+        .ok_or_else(malformed)?;
+    for (memory_type, shift) in
+        [(MemoryType::Device, 0), (MemoryType::Shared, 4), (MemoryType::Host, 8)]
     {
-        let residency = match digit {
-            b'0' => Residency::None,
-            b'1' => Residency::Own,
-            b'2' => Residency::Peers,
+        let residency = match value >> shift & 0xf {
+            0 => Residency::None,
+            1 => Residency::Own,
+            2 => Residency::Peers,
             _ => return Err(malformed()),
         };
         settings.set_residency(memory_type, residency);

@@ -67,7 +67,8 @@ impl Arena {
         if let Some((placed, flags)) = placed {
             return Placement::Span(self.hand_out(placed, flags));
         }
-        let growth = Growth::new(request.size()).with_virtual(self.virtual_memory);
+        let growth =
+            Growth::new(request.size()).with_any_size(true).with_virtual(self.virtual_memory);
         Placement::Grow(growth.with_preferred(self.region_size_for(request.size())))
     }
 

@@ -67,10 +67,8 @@ fn whatever_happens_all_offsets_merge_again() {
             1 if live.len() > 20 => _ = arena.strategy.free(live.swap_remove(index)),
             2 | 3 if live.len() > 40 => {
                 let span = live.swap_remove(index);
-                arena.strategy.free_unmapped(
-                    span,
-                    &[span.offset() / MIB * MIB..span.range().end.next_multiple_of(MIB)],
-                );
+                let gap = span.offset() / MIB * MIB..span.range().end.next_multiple_of(MIB);
+                arena.strategy.free_unmapped(span, std::slice::from_ref(&gap));
             }
             _ if live.len() < 60 => live.push(arena.allocate(size)),
             _ => {}

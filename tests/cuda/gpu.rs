@@ -1,6 +1,7 @@
 //! Device work for the tests, through bindings that are not the provider's own.
 
 use std::ptr::{NonNull, null_mut};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use cudarc::driver::sys::*;
 use subpool::providers::cuda::{Context, CudaStream};
@@ -107,5 +108,27 @@ impl Gpu {
             succeed(cuMemcpyDtoH_v2((&raw mut wrong).cast(), self.wrong, 8));
         }
         wrong
+    }
+}
+
+/// Holds up a stream's later work, until it is dropped.
+pub struct Stall(&'static AtomicU32);
+
+impl Stall {
+    pub fn new(stream: &CudaStream) -> Self {
+        let mut flag = null_mut();
+        // SAFETY: the word is pinned, and is never freed.
+        unsafe {
+            succeed(cuMemHostAlloc(&mut flag, 4, CU_MEMHOSTALLOC_DEVICEMAP));
+            flag.cast::<u32>().write(0);
+            succeed(cuStreamWaitValue32_v2(stream.as_raw().cast(), flag.addr() as u64, 1, 0));
+            Self(AtomicU32::from_ptr(flag.cast()))
+        }
+    }
+}
+
+impl Drop for Stall {
+    fn drop(&mut self) {
+        self.0.store(1, Ordering::SeqCst);
     }
 }

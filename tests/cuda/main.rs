@@ -257,3 +257,14 @@ fn a_missing_driver_or_device_is_an_error_that_names_it() {
         "{error}"
     );
 }
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn streams_conform() {
+    let gpu = Gpu::open();
+    subpool::testing::StreamConformance::new(
+        || CudaStream::new(&gpu.context).unwrap(),
+        gpu::Stall::new,
+    )
+    .run();
+}

@@ -1,5 +1,6 @@
 //! The library's behaviour through its public API, on simulated devices and the host.
 
+mod adapters;
 mod allocator;
 mod cases;
 mod common;
@@ -24,3 +25,4 @@ mod strategies;
 mod stream_cases;
 mod streams;
 mod usm;
+mod wrong_adapters;

@@ -49,8 +49,8 @@ fn both_sides_see_one_memory_until_the_importer_closes() {
                 (found.base(), found.key(), found.is_imported()),
                 (imported.as_non_null(), Some(&5_u32), true)
             );
-            // SAFETY: the free is refused.
             assert_eq!(
+                // SAFETY: the free is refused.
                 kind(unsafe { theirs.free(imported.as_non_null()) }),
                 Some(ErrorKind::InvalidPointer)
             );
@@ -188,8 +188,8 @@ fn an_export_outlives_its_manager_and_a_failure_holds_nothing() {
         rig.device.fail(call, 1, ErrorKind::Provider);
         assert_eq!(kind(importer.open(handle.as_bytes())), Some(ErrorKind::Provider));
     }
-    // SAFETY: it is refused.
     assert_eq!(
+        // SAFETY: it is refused.
         kind(unsafe { manager.sub_pool(&0).unwrap().sleep(Contents::Keep) }),
         Some(ErrorKind::Unsupported)
     );

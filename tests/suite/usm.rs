@@ -276,3 +276,60 @@ fn each_trace_level_prints_more() {
         );
     }
 }
+
+#[test]
+fn residency_is_an_integer_as_c_reads_it() {
+    let read = |text| from(&[("UR_L0_USM_RESIDENT", text)]).map_err(|error| error.kind());
+    assert!(["274", "0422", "0X112"].into_iter().all(|text| read(text) == read("0x112")));
+    assert_eq!((read("16"), read("020")), (read("0x010"), read("0x010")));
+    assert!(["12", "222", "08", "-1"].into_iter().all(|text| read(text).is_err()));
+}
+
+#[test]
+fn the_off_switch_is_read_as_the_adapter_in_use_does() {
+    let pooling = |value, v2: &[_]| {
+        from(&[&[("UR_L0_DISABLE_USM_ALLOCATOR", value)], v2].concat()).unwrap().pooling
+    };
+    let adapters: [&[_]; 3] =
+        [&[("UR_LOADER_USE_LEVEL_ZERO_V2", "0")], &[("UR_LOADER_USE_LEVEL_ZERO_V2", "1")], &[]];
+    for (value, expected) in [
+        ("1", [false; 3]),
+        ("on", [false, true, false]),
+        ("", [false, true, false]),
+        ("0", [false, true, true]),
+    ] {
+        assert_eq!(adapters.map(|v2| pooling(value, v2)), expected, "{value}");
+    }
+}
+
+#[test]
+fn default_pools_can_be_recorded_and_device_memory_can_be_read_only() {
+    let (device, path) = (
+        DeviceId::new(3),
+        std::env::temp_dir().join(format!("subpool-usm-{}.csv", std::process::id())),
+    );
+    let log = path.clone();
+    let usm =
+        UsmContext::<Bucket, _>::new(UsmSettings::default(), |_| Ok(Simulated::new())).unwrap();
+    let set_up = move |device: Option<_>, builder: subpool::Builder<_, _, _>| match device {
+        None => builder.log(std::fs::File::create(&log).unwrap()),
+        Some(_) => builder.max_size(MIB),
+    };
+    let usm = usm.with_default_pools(set_up).unwrap();
+    assert_eq!(usm.default_stream_pool(device).unwrap().max_size(), MIB);
+
+    let keys = [UsmKey::on_device(device), UsmKey::read_only_on_device(device)];
+    let blocks = keys.map(|key| usm.default_pool().allocate(&key, 100, 8).unwrap());
+    let [plain, read_only] =
+        blocks.each_ref().map(|block| usm.registry().lookup(block.as_ptr()).unwrap());
+    assert_ne!(plain.region_base(), read_only.region_base());
+    let key = *read_only.key::<UsmKey>().unwrap();
+    assert_eq!(
+        (key.is_read_only(), key.kind(), key.device(), read_only.size()),
+        (true, UsmKind::Device, Some(device), 512)
+    );
+    assert!(!keys[0].is_read_only() && UsmKey::read_only_shared(device).is_read_only());
+    usm.default_pool().flush_log().unwrap();
+    assert_eq!(std::fs::read_to_string(&path).unwrap().matches("allocate").count(), 2);
+    std::fs::remove_file(path).unwrap();
+}

@@ -3,7 +3,7 @@
 use subpool::ErrorKind;
 use subpool::placement::PAGE;
 
-use crate::rig::{HALF, Rig, Thread, check, check_long};
+use crate::rig::{HALF, KEY, Rig, Thread, check, check_long};
 
 /// The allocation gets the idle slab, or a new region, perhaps at the address just released.
 #[test]
@@ -59,5 +59,18 @@ fn two_frees_at_the_cache_limit() {
         other.race(|| rig.free(theirs), || rig.free(ours));
         assert_eq!(rig.device.bytes_held(), PAGE);
         rig.finish([]);
+    });
+}
+
+/// Either the block or the lower maximum is refused.
+#[test]
+fn lowering_the_maximum_against_allocation() {
+    check(|| {
+        let (rig, other) = (Rig::with(|settings| settings.max_size(2 * PAGE)), Thread::spawn());
+        let first = rig.allocate(PAGE);
+        let (lowered, second) = other
+            .race(|| rig.manager.set_max_size(PAGE).is_ok(), || rig.try_allocate(KEY, PAGE).ok());
+        assert!(!lowered || second.is_none());
+        rig.finish([first].into_iter().chain(second));
     });
 }

@@ -13,15 +13,21 @@ use std::ptr::null_mut;
 
 use subpool::strategies::{AnyConfig, ArenaConfig, BucketConfig, BuddyConfig};
 
-use pool::{Params, Pool};
-use umf::{Code, INVALID_ARGUMENT, INVALID_CTL_PATH, SUCCESS, UNKNOWN};
+pub use pool::{Manager, Params, Pool};
+pub use umf::{Code, INVALID_ARGUMENT};
+use umf::{INVALID_CTL_PATH, SUCCESS, UNKNOWN};
+
+/// Makes a pool from a provider and parameters, as a box.
+pub type Initialize = unsafe extern "C" fn(*mut c_void, *const c_void, &mut *mut Pool) -> Code;
+/// Gives the name of a pool, which may be null.
+pub type GetName = extern "C" fn(*mut Pool, Option<&mut *const c_char>) -> Code;
 
 /// `umf_memory_pool_ops_t`, version 1.1.
 #[derive(Debug)]
 #[repr(C)]
 pub struct Ops {
     version: u32,
-    initialize: unsafe extern "C" fn(*mut c_void, *const Params, &mut *mut Pool) -> Code,
+    initialize: Initialize,
     finalize: unsafe extern "C" fn(*mut Pool) -> Code,
     malloc: extern "C" fn(&Pool, usize) -> *mut u8,
     calloc: extern "C" fn(&Pool, usize, usize) -> *mut u8,
@@ -30,7 +36,7 @@ pub struct Ops {
     malloc_usable_size: extern "C" fn(&Pool, *const u8, Option<&mut usize>) -> Code,
     free: unsafe extern "C" fn(&Pool, *mut u8) -> Code,
     get_last_allocation_error: extern "C" fn(*mut Pool) -> Code,
-    get_name: extern "C" fn(*mut Pool, Option<&mut *const c_char>) -> Code,
+    get_name: GetName,
     ext_ctl: unsafe extern "C" fn(
         &Pool,
         c_uint,
@@ -55,25 +61,26 @@ const FLAVOURS: [Flavour; 3] = [
 /// The table of `Arena`.
 #[unsafe(no_mangle)]
 pub extern "C" fn subpoolArenaPoolOps() -> &'static Ops {
-    const { &ops::<0>() }
+    const { &ops(initialize::<0>, get_name::<0>) }
 }
 
 /// The table of `Bucket`.
 #[unsafe(no_mangle)]
 pub extern "C" fn subpoolBucketPoolOps() -> &'static Ops {
-    const { &ops::<1>() }
+    const { &ops(initialize::<1>, get_name::<1>) }
 }
 
 /// The table of `Buddy`.
 #[unsafe(no_mangle)]
 pub extern "C" fn subpoolBuddyPoolOps() -> &'static Ops {
-    const { &ops::<2>() }
+    const { &ops(initialize::<2>, get_name::<2>) }
 }
 
-const fn ops<const FLAVOUR: usize>() -> Ops {
+/// The table of the pools that `initialize` makes.
+pub const fn ops(initialize: Initialize, get_name: GetName) -> Ops {
     Ops {
         version: 0x1_0001,
-        initialize: initialize::<FLAVOUR>,
+        initialize,
         finalize,
         malloc,
         calloc,
@@ -82,7 +89,7 @@ const fn ops<const FLAVOUR: usize>() -> Ops {
         malloc_usable_size,
         free,
         get_last_allocation_error,
-        get_name: get_name::<FLAVOUR>,
+        get_name,
         ext_ctl,
         ext_trim_memory,
     }
@@ -90,8 +97,9 @@ const fn ops<const FLAVOUR: usize>() -> Ops {
 
 thread_local!(static LAST_ERROR: Cell<Code> = const { Cell::new(SUCCESS) });
 
+/// Runs the body of a function that UMF calls.
 #[inline(always)]
-fn status(call: impl FnOnce() -> Result<(), Code>) -> Code {
+pub fn status(call: impl FnOnce() -> Result<(), Code>) -> Code {
     catch_unwind(AssertUnwindSafe(call)).unwrap_or(Err(UNKNOWN)).err().unwrap_or(SUCCESS)
 }
 
@@ -107,12 +115,16 @@ fn allocation(call: impl FnOnce() -> Result<*mut u8, Code>) -> *mut u8 {
 
 unsafe extern "C" fn initialize<const FLAVOUR: usize>(
     provider: *mut c_void,
-    params: *const Params,
+    params: *const c_void,
     pool: &mut *mut Pool,
 ) -> Code {
     status(|| {
         // SAFETY: UMF keeps the provider until `finalize`, and passes on the user's parameters.
-        let new = unsafe { Pool::new(provider, Params::read(params)?, FLAVOURS[FLAVOUR].1) }?;
+        let new = unsafe {
+            Pool::new(provider, Params::read(params.cast())?, FLAVOURS[FLAVOUR].1, |builder| {
+                builder
+            })
+        }?;
         *pool = Box::into_raw(Box::new(new));
         Ok(())
     })

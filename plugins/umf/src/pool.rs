@@ -3,14 +3,17 @@
 use std::ffi::c_void;
 use std::ptr::{NonNull, null_mut, without_provenance};
 use std::sync::mpsc::{Receiver, channel};
+use std::sync::{Arc, Weak};
 
 use subpool::strategies::{AnyConfig, AnyStrategy};
-use subpool::{PoolManager, Stats, SubPool, SubPoolHandle};
+use subpool::{
+    Builder, Error, ErrorKind, PoolManager, Provider, RegionRequest, Stats, SubPool, SubPoolHandle,
+};
 
 use crate::umf::{Code, INVALID_ARGUMENT, NOT_SUPPORTED, OUT_OF_HOST_MEMORY, UmfProvider, code_of};
 
 /// `subpool_umf_params_t`.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct Params {
     struct_size: usize,
@@ -22,10 +25,15 @@ pub struct Params {
 }
 
 impl Params {
+    /// The defaults, but for the smallest class.
+    pub fn with_smallest_class(smallest_class: usize) -> Self {
+        Self { smallest_class, ..Self::default() }
+    }
+
     /// # Safety
     ///
     /// `params` is null, or points to as many bytes as its first word says.
-    pub unsafe fn read(params: *const Self) -> Result<Self, Code> {
+    pub(crate) unsafe fn read(params: *const Self) -> Result<Self, Code> {
         if params.is_null() {
             return Ok(Self::default());
         }
@@ -36,39 +44,63 @@ impl Params {
     }
 }
 
+/// The manager of a pool.
+pub type Manager = PoolManager<(), AnyStrategy, UmfProvider>;
+type Settings = Builder<(), AnyStrategy, UmfProvider>;
+
+/// The library refuses a larger block without asking the provider.
+const LARGEST_BLOCK: usize = 4 << 40;
+
+/// What UMF has a handle to.
+#[derive(Debug)]
 pub struct Pool {
     handle: SubPoolHandle,
-    manager: PoolManager<(), AnyStrategy, UmfProvider>,
+    manager: Arc<Manager>,
+    provider: UmfProvider,
     provider_gone: Receiver<()>,
 }
 
 impl Pool {
+    /// A pool with the strategy that `config` gives for the smallest class, and what `set_up` adds.
+    ///
     /// # Safety
     ///
-    /// `provider` is valid until [`Self::finish`] returns, and `params` is true of its memory.
+    /// `provider` is valid until `finish` returns, and `params` is true of its memory.
     pub unsafe fn new(
         provider: *mut c_void,
         params: Params,
-        config: fn(usize) -> AnyConfig,
+        config: impl FnOnce(usize) -> AnyConfig,
+        set_up: impl FnOnce(Settings) -> Settings,
     ) -> Result<Self, Code> {
         let (in_use, provider_gone) = channel();
         // SAFETY: the caller's promise; `finish` waits for the last clone.
         let provider = unsafe { UmfProvider::new(provider, params.cpu_accessible != 0, in_use) }?;
         let given = |value: usize| (value != 0).then_some(value);
         let config = config(given(params.smallest_class).unwrap_or(8));
+        let theirs = provider.clone();
         let mut builder =
-            PoolManager::builder(move |()| Ok(SubPool::with(config.clone(), provider.clone())));
+            PoolManager::builder(move |()| Ok(SubPool::with(config.clone(), theirs.clone())));
         if let Some(bytes) = given(params.cache_limit) {
             builder = builder.cache_limit(bytes);
         }
         if let Some(bytes) = given(params.largest_pooled) {
             builder = builder.largest_pooled(bytes);
         }
-        let manager = builder
+        let manager = set_up(builder)
             .max_size(given(params.max_size).unwrap_or(usize::MAX))
             .build()
             .map_err(code_of)?;
-        Ok(Self { handle: manager.sub_pool(&()).map_err(code_of)?, manager, provider_gone })
+        Ok(Self {
+            handle: manager.sub_pool(&()).map_err(code_of)?,
+            manager: Arc::new(manager),
+            provider,
+            provider_gone,
+        })
+    }
+
+    /// The pool's manager.
+    pub fn manager(&self) -> Weak<Manager> {
+        Arc::downgrade(&self.manager)
     }
 
     /// Gives all memory back, blocks that are still live included, since the provider goes next.
@@ -76,14 +108,14 @@ impl Pool {
     /// # Safety
     ///
     /// No block is used again.
-    pub unsafe fn finish(self) -> Result<(), Code> {
+    pub(crate) unsafe fn finish(self) -> Result<(), Code> {
         let regions = self.manager.snapshot().into_iter().flat_map(|sub_pool| sub_pool.regions);
         for block in regions.flat_map(|region| region.blocks) {
             // SAFETY: the caller's promise. A provider's error shows again in the report.
             let _ = unsafe { self.free(without_provenance::<u8>(block.address).cast_mut()) };
         }
-        drop(self.handle);
-        let report = self.manager.close();
+        drop((self.handle, self.provider));
+        let report = Arc::unwrap_or_clone(self.manager).close();
         // A thread that is ending may still be handing its cache back.
         let _ = self.provider_gone.recv();
         report.errors.into_iter().next().map_or(Ok(()), |error| Err(code_of(error)))
@@ -91,7 +123,7 @@ impl Pool {
 
     /// An alignment of zero is `malloc`'s.
     #[inline(always)]
-    pub fn allocate(&self, size: usize, align: usize) -> Result<*mut u8, Code> {
+    pub(crate) fn allocate(&self, size: usize, align: usize) -> Result<*mut u8, Code> {
         if size == 0 {
             return Ok(null_mut());
         }
@@ -99,10 +131,24 @@ impl Pool {
         self.handle
             .allocate_raw(size, if align == 0 { natural } else { align })
             .map(NonNull::as_ptr)
-            .map_err(code_of)
+            .map_err(|error| self.code_of_refusal(error, size))
     }
 
-    pub fn calloc(&self, count: usize, size: usize) -> Result<*mut u8, Code> {
+    /// Of a size that no device has, the provider's own word counts: a runtime makes an invalid size of it.
+    #[cold]
+    fn code_of_refusal(&self, error: Error, size: usize) -> Code {
+        let request = RegionRequest::new(size, 0);
+        let was_not_asked = size > LARGEST_BLOCK && error.kind() == ErrorKind::OutOfMemory;
+        match was_not_asked.then(|| self.provider.allocate(request)) {
+            Some(Err(theirs)) => return code_of(theirs),
+            // SAFETY: the region is ours, and unused.
+            Some(Ok(base)) => _ = unsafe { self.provider.free(base, request) },
+            None => {}
+        }
+        code_of(error)
+    }
+
+    pub(crate) fn calloc(&self, count: usize, size: usize) -> Result<*mut u8, Code> {
         self.require_cpu_access()?;
         let size = count.checked_mul(size).ok_or(OUT_OF_HOST_MEMORY)?;
         // SAFETY: the CPU has access, and the block is new and this long.
@@ -112,7 +158,7 @@ impl Pool {
     /// # Safety
     ///
     /// As for [`Self::free`].
-    pub unsafe fn realloc(&self, ptr: *mut u8, size: usize) -> Result<*mut u8, Code> {
+    pub(crate) unsafe fn realloc(&self, ptr: *mut u8, size: usize) -> Result<*mut u8, Code> {
         self.require_cpu_access()?;
         let old_size = self.usable_size(ptr)?;
         if size != 0 && (old_size / 2..=old_size).contains(&size) {
@@ -132,29 +178,27 @@ impl Pool {
     ///
     /// If a block starts at `ptr`, it is the caller's, and no work uses it.
     #[inline(always)]
-    pub unsafe fn free(&self, ptr: *mut u8) -> Result<(), Code> {
+    pub(crate) unsafe fn free(&self, ptr: *mut u8) -> Result<(), Code> {
         let Some(ptr) = NonNull::new(ptr) else { return Ok(()) };
         // SAFETY: the caller's promise.
         unsafe { self.handle.free(ptr) }.map_err(code_of)
     }
 
-    pub fn usable_size(&self, ptr: *const u8) -> Result<usize, Code> {
+    pub(crate) fn usable_size(&self, ptr: *const u8) -> Result<usize, Code> {
         if ptr.is_null() {
             return Ok(0);
         }
-        let block = self
-            .manager
-            .registry()
-            .lookup(ptr)
-            .filter(|block| block.base().as_ptr().cast_const() == ptr);
+        let block = self.manager.registry().lookup(ptr).filter(|block| {
+            block.base().as_ptr().cast_const() == ptr && block.manager_id() == self.manager.id()
+        });
         block.map(|block| block.size()).ok_or(INVALID_ARGUMENT)
     }
 
-    pub fn trim(&self, keep: usize) -> Result<(), Code> {
+    pub(crate) fn trim(&self, keep: usize) -> Result<(), Code> {
         self.manager.trim(keep).map_err(code_of)
     }
 
-    pub fn stats(&self) -> Stats {
+    pub(crate) fn stats(&self) -> Stats {
         self.manager.stats()
     }
 

@@ -14,6 +14,7 @@ pub type Code = c_uint;
 pub const SUCCESS: Code = 0;
 pub const OUT_OF_HOST_MEMORY: Code = 1;
 const PROVIDER_SPECIFIC: Code = 2;
+/// `UMF_RESULT_ERROR_INVALID_ARGUMENT`.
 pub const INVALID_ARGUMENT: Code = 3;
 const INVALID_ALIGNMENT: Code = 4;
 pub const NOT_SUPPORTED: Code = 5;
@@ -37,6 +38,7 @@ pub fn code_of(error: Error) -> Code {
     error.code().map_or(nearest, |code| code as Code)
 }
 
+#[derive(Debug)]
 struct Functions {
     alloc: unsafe extern "C" fn(*mut c_void, usize, usize, *mut *mut u8) -> Code,
     free: unsafe extern "C" fn(*mut c_void, *mut u8, usize) -> Code,
@@ -69,7 +71,7 @@ impl Functions {
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct UmfProvider {
     handle: *mut c_void,
     functions: &'static Functions,

@@ -107,7 +107,7 @@ pub(crate) struct BlockView {
     pub(crate) size: usize,
     pub(crate) region: (NonNull<u8>, usize),
     pub(crate) label_set: NonNull<LabelSet>,
-    generation: u32,
+    pub(super) generation: u32,
     state: u16,
 }
 

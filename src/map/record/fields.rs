@@ -1,12 +1,15 @@
 //! A record's fields.
 
+use std::any::Any;
 use std::ops::Deref;
 use std::ptr::{NonNull, null_mut};
+use std::sync::Weak;
 
 use crate::contract::span::{RegionId, Span};
 use crate::map::label::LabelSet;
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::sync::atomic::{AtomicPtr, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
+use crate::sync::{Mutex, OnceBox};
 
 /// The index of a size class.
 pub(crate) type Class = u8;
@@ -59,7 +62,16 @@ pub(crate) struct Record {
     pub(super) region_base: AtomicPtr<u8>,
     pub(super) region_size: AtomicUsize,
     pub(super) label_set: AtomicPtr<LabelSet>,
+    pub(super) notes: OnceBox<Notes>,
     pub(crate) slab: SlabFields,
+}
+
+/// Made when a sub-pool first has something to note, and stale once the record has moved on.
+pub(super) struct Notes {
+    /// One for each state.
+    pub(super) sizes: Box<[AtomicUsize]>,
+    /// With the generation that it belongs to. The region keeps it alive.
+    pub(super) attachment: Mutex<Option<(u32, Weak<dyn Any + Send + Sync>)>>,
 }
 
 /// The fields of a slab that only the holder of its owner's lock may touch.

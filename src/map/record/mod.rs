@@ -6,6 +6,7 @@
 
 mod block;
 mod fields;
+mod notes;
 mod owned;
 
 pub(crate) use block::{BlockRef, BlockView};

@@ -44,6 +44,7 @@ impl OwnedRecord {
             label_set: AtomicPtr::new(null_mut()),
             region_base: AtomicPtr::new(null_mut()),
             region_size: AtomicUsize::new(0),
+            notes: Default::default(),
         };
         // SAFETY: the allocation has room for a record and then `capacity` states, and a record's
         // size is a multiple of a state's alignment.
@@ -63,7 +64,11 @@ impl OwnedRecord {
 
 impl Drop for OwnedRecord {
     fn drop(&mut self) {
-        // SAFETY: `new` allocated it with this layout, and atomics need no drop.
-        unsafe { dealloc(self.0.0.as_ptr().cast(), Self::layout(self.0.capacity())) }
+        let (record, layout) = (self.0.0, Self::layout(self.0.capacity()));
+        // SAFETY: `new` made it, with this layout, and the states need no drop.
+        unsafe {
+            record.drop_in_place();
+            dealloc(record.as_ptr().cast(), layout);
+        }
     }
 }

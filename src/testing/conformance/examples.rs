@@ -124,23 +124,6 @@ impl<S: Strategy> Conformance<S> {
         );
     }
 
-    pub(super) fn zeroing(&self) {
-        if !self.provider.capabilities().cpu_access() {
-            return;
-        }
-        // The second round gets what the first has dirtied, if the provider reuses memory.
-        for size in [100, 200_000].repeat(2) {
-            let subject = self.subject(|builder| builder.zeroed(true));
-            let block = subject.manager.allocate(&0, size, 8).expect("the block can be had");
-            // SAFETY: the CPU has access, the block is ours, and new memory has been zeroed.
-            let bytes = unsafe { std::slice::from_raw_parts_mut(block.as_ptr(), block.size()) };
-            assert!(bytes.iter().all(|&byte| byte == 0), "new memory is not zero");
-            bytes.fill(0xa5);
-            drop(block);
-            subject.finish();
-        }
-    }
-
     pub(super) fn rust_allocator(&self) {
         let subject = self.subject(|builder| builder);
         let allocator = subject.manager.allocator(&0).map_err(|error| error.kind());

@@ -19,6 +19,7 @@ impl<S: Strategy> Conformance<S> {
             ("large alignments", Self::large_alignments),
             ("bad frees", Self::bad_frees),
             ("blocks outlive the manager", Self::blocks_outlive_the_manager),
+            ("the provider's zeroing", Self::provider_zeroing),
             ("zeroing", Self::zeroing),
             ("the Rust allocator", Self::rust_allocator),
             ("random calls", Self::random_calls),

@@ -12,7 +12,8 @@ use crate::{Builder, PoolManager, Provider, Strategy, SubPool};
 /// Fixed examples cover bad input, alignment, checked frees, limits, zeroing and lifetimes. Seeded
 /// random scripts, on one thread, on several, and on simulated streams, are checked against a
 /// shadow model, also beside private pools, sleep, exports and a shortage callback.
-/// Both sides of the provider contract are watched throughout.
+/// Both sides of the provider contract are watched throughout. Zeroing can be checked only where the
+/// CPU has access, or the provider [can copy](Provider::copying).
 ///
 /// ```
 /// use subpool::strategies::Buddy;

@@ -74,6 +74,10 @@ unsafe impl Provider for Watched {
         self.inner.capabilities()
     }
 
+    fn attachment(&self, base: NonNull<u8>, request: RegionRequest) -> Option<crate::Attachment> {
+        self.inner.attachment(base, request)
+    }
+
     fn allocate(&self, request: RegionRequest) -> Result<NonNull<u8>, Error> {
         let add =
             |base: &NonNull<u8>| lock(&self.watch).add(base.addr().get(), request.size(), None);

@@ -170,3 +170,12 @@ fn a_lost_device_fails_its_fences_and_leaks_nothing() {
         assert_eq!(error.unwrap().code(), Some(0x7000_0001));
     }
 }
+
+#[test]
+#[ignore = "needs the soft-streams rig"]
+fn streams_conform() {
+    let _soft = Soft::take();
+    let (context, device) = rig::open();
+    let new = || LevelZeroStream::new(&context, device).unwrap();
+    subpool::testing::StreamConformance::new(new, |stream| Stall::new(&context, stream)).run();
+}

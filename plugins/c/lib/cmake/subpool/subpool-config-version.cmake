@@ -1,0 +1,5 @@
+# Every release keeps the ABI of those before it.
+set(PACKAGE_VERSION @VERSION@)
+if(NOT PACKAGE_VERSION VERSION_LESS PACKAGE_FIND_VERSION)
+    set(PACKAGE_VERSION_COMPATIBLE TRUE)
+endif()
