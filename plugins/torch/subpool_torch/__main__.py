@@ -1,0 +1,39 @@
+"""Runs an unchanged script or module with subpool as PyTorch's CUDA allocator."""
+
+import argparse
+import os
+import runpy
+import sys
+
+from ._enable import start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m subpool_torch", description=__doc__)
+    parser.add_argument("--max-size", type=int, metavar="BYTES", help="the most bytes to reserve")
+    parser.add_argument("--log", metavar="FILE", help="record every call, for `subpool replay`")
+    parser.add_argument("--cupy", action="store_true", help="make CuPy use the same pool")
+    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module")
+    parser.add_argument("program", nargs=argparse.REMAINDER, help="the script and its arguments")
+    args = parser.parse_args()
+    if not args.program:
+        parser.error("name a script to run")
+    if not args.is_module and not os.path.exists(args.program[0]):
+        parser.error(f"there is no script {args.program[0]!r}")
+    try:
+        pool = start(None, args.max_size, args.log)
+        if args.cupy:
+            pool.share_with_cupy()
+    except (RuntimeError, ValueError, ImportError) as error:
+        parser.exit(2, f"{error}\n")
+
+    sys.argv = args.program
+    if args.is_module:
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    else:
+        sys.path.insert(0, os.path.dirname(os.path.realpath(sys.argv[0])))
+        runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()

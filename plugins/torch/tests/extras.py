@@ -1,0 +1,114 @@
+"""What only subpool offers. It enables itself, so it needs a process of its own."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+import subpool_torch
+import torch
+from common import MIB, block, pattern, room_for
+
+LOG = Path(tempfile.mkdtemp(), "log.csv")
+pool = subpool_torch.enable(os.environ.get("SUBPOOL_TORCH"), max_size=900 * MIB, log=LOG)
+
+
+def test_it_is_the_backend():
+    assert torch.cuda.get_allocator_backend() == "subpool"
+
+
+def test_counters_follow_tensors_and_trim_releases():
+    before, tensor = pool.counters(), block(100 * MIB)
+    assert pool.counters()["requested"] - before["requested"] == tensor.numel()
+    del tensor
+    torch.cuda.synchronize()
+    pool.trim(60 * MIB)
+    assert 60 * MIB <= pool.counters()["reserved"] < 100 * MIB <= pool.counters()["peak_reserved"]
+
+
+@pytest.mark.parametrize("other", [0, pytest.param(1, marks=pytest.mark.two_gpus)])
+def test_the_maximum_size_spans_the_devices(other):
+    held = block(600 * MIB)
+    with pytest.raises(RuntimeError, match=r"CUDA out of memory.*maximum size"):
+        block(400 * MIB, f"cuda:{other}")
+    del held
+    assert block(400 * MIB, f"cuda:{other}").numel() <= torch.cuda.memory_reserved(other)
+
+
+def test_pages_move_so_that_holes_add_up():
+    torch.cuda.reset_peak_memory_stats()
+    tensors = [pattern(20 * MIB).cuda() for _ in range(10)]
+    del tensors[::2]
+    tensors.append(pattern(100 * MIB).cuda())
+    assert torch.cuda.max_memory_reserved() <= 1.03 * torch.cuda.max_memory_allocated()
+    assert pool.counters()["pages_moved"] > 0
+    assert all(torch.equal(tensor.cpu(), pattern(4 * tensor.numel())) for tensor in tensors)
+
+
+def test_calls_are_logged():
+    block(12345)
+    pool.maintain()
+    rows = [row.split(",") for row in LOG.read_text().splitlines()[-2:]]
+    assert [row[2:5:2] for row in rows] == [["allocate", "12345"], ["free", "12345"]]
+
+
+def test_sleep_returns_memory_and_wake_restores_it():
+    tensor = pattern(200 * MIB).cuda()
+    free = torch.cuda.mem_get_info()[0]
+    pool.sleep()
+    assert torch.cuda.mem_get_info()[0] >= free + 190 * MIB
+    assert torch.cuda.memory_reserved() == 0 and pool.counters()["asleep"] >= 200 * MIB
+    with pytest.raises(RuntimeError, match="sleep"):
+        block(8)
+    with room_for(50 * MIB), pytest.raises(RuntimeError, match="cannot wake"):
+        torch.cuda.set_per_process_memory_fraction(0.0001, torch.cuda.device_count() - 1)
+        pool.wake()
+    torch.cuda.set_per_process_memory_fraction(1.0, torch.cuda.device_count() - 1)
+    pool.wake()
+    assert torch.equal(tensor.cpu(), pattern(200 * MIB))
+
+
+def test_one_mem_pool_can_sleep_and_forget():
+    cache, weights = torch.cuda.MemPool(), pattern(8 * MIB).cuda()
+    with torch.cuda.use_mem_pool(cache):
+        tensor = block(100 * MIB)
+    reserved = torch.cuda.memory_reserved()
+    pool.sleep(cache, keep_contents=False)
+    assert torch.cuda.memory_reserved() <= reserved - 100 * MIB
+    assert torch.equal(weights.cpu(), pattern(8 * MIB))
+    pool.wake(cache)
+    assert torch.equal(tensor.view(torch.int32).copy_(pattern(100 * MIB)).cpu(), pattern(100 * MIB))
+    with pytest.raises(RuntimeError, match="no memory pool"):
+        pool.sleep((0, 12345))
+
+
+@pytest.mark.kernels
+def test_a_graph_replays_after_a_sleep():
+    source, graph = torch.ones(MIB, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = source * 2 + 1
+    pool.sleep()
+    pool.wake()
+    graph.replay()
+    assert result.eq(3).all()
+
+
+@pytest.mark.kernels
+def test_cupy_and_pytorch_reuse_each_others_memory():
+    cupy = pytest.importorskip("cupy")
+    pool.share_with_cupy()
+    block(600 * MIB)
+    with cupy.cuda.Stream():
+        array = cupy.ones(600 * MIB, cupy.uint8)
+        assert torch.cuda.memory_allocated() >= 600 * MIB and int(array[-1]) == 1
+        assert cupy.empty(0).size == 0
+    with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+        cupy.empty(600 * MIB, cupy.uint8)
+    del array
+    assert block(600 * MIB).fill_(2)[-1] == 2
+
+
+def test_enabling_late_is_refused():
+    block(8)
+    with pytest.raises(RuntimeError, match="before any CUDA tensor"):
+        subpool_torch.enable()

@@ -1,0 +1,40 @@
+"""Runs the programs beside it on both allocators: on a GPU, and on a stand-in for one."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from subpool_torch._shim import _cuda_headers
+
+HERE = Path(__file__).parent
+ORDINARY = ["memory_programs.py", "pool_programs.py", "model_programs.py"]
+RUNS = {
+    "default": ["-m", "pytest", *ORDINARY],
+    "subpool": ["-m", "subpool_torch", "-m", "pytest", *ORDINARY],
+    "extras": ["-m", "pytest", "extras.py"],
+}
+
+
+def run(arguments, **variables):
+    command = [sys.executable, *arguments, "-q", "-rs", "--tb=short", "-p", "no:cacheprovider"]
+    assert subprocess.run(command, cwd=HERE, env=os.environ | variables).returncode == 0
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+@pytest.mark.parametrize("name", RUNS)
+def test_on_a_gpu(name):
+    run(RUNS[name])
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_on_the_stand_in(name, tmp_path):
+    library = tmp_path / "libcuda.so.1"
+    headers = [f"-I{folder}" for folder in _cuda_headers()]
+    command = ["cc", "-shared", "-fPIC", f"-Wl,-Bsymbolic,-soname,{library.name}", *headers]
+    subprocess.run([*command, HERE / "stand_in.c", "-o", library], check=True)
+    # The stand-in lacks the calls by which PyTorch's own allocator shares memory.
+    chosen = ["-k", "not another_process"] if name == "default" else []
+    run([*RUNS[name], "-m", "not kernels", *chosen], LD_PRELOAD=str(library))
