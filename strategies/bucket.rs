@@ -8,6 +8,9 @@ use super::common::{check_power_of_two, slab_for};
 use crate::placement::{Cause, Growth, PAGE, Placement, Plan, Reclaim, Region, Span, SpanRequest};
 use crate::{Capabilities, Error, ErrorKind, Strategy};
 
+/// From this capacity on, a class keeps about all that it has, so the manager may as well park it.
+const AMPLE_CAPACITY: usize = 256;
+
 /// The powers of two from 8 bytes to 4 TiB, and their midpoints.
 const CLASSES: [usize; 79] = {
     let mut classes = [0; 79];
@@ -78,7 +81,7 @@ impl BucketConfig {
     }
 
     /// How many idle regions a class of more than half a slab keeps. A smaller class keeps one
-    /// empty slab. 4 by default.
+    /// empty slab. 4 by default. From 256 on, it can keep more while use is steady, which is faster.
     #[must_use]
     pub fn capacity(mut self, regions: usize) -> Self {
         self.capacity = regions;
@@ -178,6 +181,8 @@ impl Strategy for Bucket {
         let slab_size = config.slab_size_on(provider);
         let classes = CLASSES.into_iter().filter(|class| class % config.smallest_class == 0);
         let plan = Plan::new().with_largest_pooled(config.largest_pooled).with_short_slabs(true);
+        let plan =
+            plan.with_parking(config.capacity >= AMPLE_CAPACITY).with_span_sizes_per_doubling(2);
         Ok(classes
             .take_while(|&class| class <= slab_size / 2)
             .fold(plan, |plan, class| plan.with_class(class, slab_for(class, slab_size))))

@@ -18,11 +18,12 @@ pub struct BuddyConfig {
     smallest_class: usize,
     region_size: usize,
     idle_regions: usize,
+    parking: bool,
 }
 
 impl Default for BuddyConfig {
     fn default() -> Self {
-        Self { smallest_class: 8, region_size: 64 << 20, idle_regions: 4 }
+        Self { smallest_class: 8, region_size: 64 << 20, idle_regions: 4, parking: true }
     }
 }
 
@@ -46,6 +47,14 @@ impl BuddyConfig {
     #[must_use]
     pub fn idle_regions(mut self, regions: usize) -> Self {
         self.idle_regions = regions;
+        self
+    }
+
+    /// Whether, while use is steady, a freed block of over 32 KiB is kept whole for the next request of
+    /// its size. On by default.
+    #[must_use]
+    pub fn parking(mut self, enabled: bool) -> Self {
+        self.parking = enabled;
         self
     }
 }
@@ -136,9 +145,12 @@ impl Strategy for Buddy {
         check_power_of_two("region size", config.region_size, PAGE, 1 << 40)?;
         let classes = std::iter::successors(Some(config.smallest_class), |class| Some(2 * class));
         let classes = classes.take_while(|&class| class <= LARGEST_CLASS);
-        Ok(classes.fold(Plan::new().with_short_slabs(true), |plan, class| {
-            plan.with_class(class, slab_for(class, SLAB.max(4 * class)))
-        }))
+        let plan = Plan::new()
+            .with_short_slabs(true)
+            .with_parking(config.parking)
+            .with_span_sizes_per_doubling(1);
+        Ok(classes
+            .fold(plan, |plan, class| plan.with_class(class, slab_for(class, SLAB.max(4 * class)))))
     }
 
     fn new(config: &BuddyConfig, _: &Capabilities) -> Self {

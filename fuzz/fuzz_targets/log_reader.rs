@@ -6,16 +6,30 @@
 #[path = "../../tools/cli/src/log/mod.rs"]
 mod log;
 
-const HEADER: &[u8] = b"Action,Pointer,Size,Stream\nallocate,1,8,0\n";
+use log::Kind;
+
+/// A start for each format, which the fuzzer would be slow to find.
+const STARTS: [&[u8]; 5] = [
+    b"",
+    b"Action,Pointer,Size,Stream\nallocate,1,8,0\n",
+    b"Time,Action,Pointer,Size,Stream,Key,Align,Detail\n0,begin,0,0,0,0,0,version=2\n0,open,0,0,0,0,0,\n",
+    b"id,lower,upper,size\na,0,1,8\n",
+    b"\x80\x02}Vdevice_traces\n]](}(Vaction\nValloc\nVaddr\nK\x01Vsize\nK\x08Vstream\nK\x00u",
+];
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    for bytes in [bytes, &[HEADER, bytes].concat()] {
-        let Ok(log) = log::Log::read(bytes) else { continue };
+    let read = |start: &&[u8]| log::read(&[start, bytes].concat()[..], None).ok();
+    for log in STARTS.iter().filter_map(read).flatten() {
         let (mut slots, mut peak) = (vec![0; log.slots], 0);
         for event in &log.events {
+            assert!((event.stream as usize) < log.streams || event.stream == u32::MAX);
+            if event.kind == Kind::Other {
+                assert!((event.slot as usize) < log.others.len());
+                continue;
+            }
             let slot = &mut slots[event.slot as usize];
-            assert!(event.size > 0 && (event.stream as usize) < log.streams);
-            assert_eq!(*slot, if event.is_free { event.size } else { 0 });
+            assert!(event.size > 0);
+            assert_eq!(*slot, if event.kind == Kind::Free { event.size } else { 0 });
             *slot = event.size - *slot;
             peak = peak.max(slots.iter().sum());
         }

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::fmt;
 use std::num::NonZero;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::cache_limit::CacheLimit;
 use super::counters::Counters;
@@ -15,20 +15,21 @@ use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
 use crate::sync::atomic::{AtomicBool, AtomicUsize};
 use crate::sync::{Deadline, Mutex, ThreadId, current_thread, unique_id};
 
-/// The user's function for a shortage, given a key.
-#[derive(Clone)]
-pub(crate) struct OnShortage(pub(crate) Arc<Callback>);
+/// A function of the user's.
+pub(crate) struct Hook<F: ?Sized>(pub(crate) Arc<F>);
 
-type Callback = dyn Fn(&dyn Any, &Shortage) -> bool + Send + Sync;
+/// It is given a key.
+type OnShortage = dyn Fn(&dyn Any, &Shortage) -> bool + Send + Sync;
+type Clock = dyn Fn() -> Instant + Send + Sync;
 
-impl fmt::Debug for OnShortage {
+impl<F: ?Sized> fmt::Debug for Hook<F> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("..")
     }
 }
 
 /// What a manager is built with.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub(crate) struct Settings {
     /// At the start.
     pub(crate) max_size: usize,
@@ -41,7 +42,8 @@ pub(crate) struct Settings {
     pub(crate) device_waits: bool,
     pub(crate) pending_timeout: Duration,
     pub(crate) may_sleep: bool,
-    pub(crate) on_shortage: Option<OnShortage>,
+    pub(crate) on_shortage: Option<Hook<OnShortage>>,
+    pub(crate) clock: Option<Hook<Clock>>,
 }
 
 impl Default for Settings {
@@ -58,11 +60,16 @@ impl Default for Settings {
             pending_timeout: Duration::from_secs(1),
             may_sleep: false,
             on_shortage: None,
+            clock: None,
         }
     }
 }
 
 impl Settings {
+    pub(crate) fn now(&self) -> Instant {
+        self.clock.as_ref().map_or_else(Instant::now, |Hook(now)| now())
+    }
+
     pub(crate) fn check_max_size(bytes: usize) -> Result<(), Error> {
         let message = "the maximum size is zero; leave it unset for no maximum";
         if bytes > 0 { Ok(()) } else { Err(Error::new(ErrorKind::InvalidConfig, message)) }
@@ -254,7 +261,7 @@ impl Budget {
             }
         }
 
-        let Some(OnShortage(callback)) = &self.settings.on_shortage else { return false };
+        let Some(Hook(callback)) = &self.settings.on_shortage else { return false };
         let (thread, mut inside) = (current_thread().id(), self.in_callback.lock());
         if inside.contains(&thread) {
             return false;

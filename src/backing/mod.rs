@@ -14,7 +14,7 @@ mod release;
 mod sleep;
 mod sleeper;
 
-pub(crate) use budget::{Budget, OnShortage, Settings};
+pub(crate) use budget::{Budget, Hook, Settings};
 pub use cache_limit::CacheLimit;
 pub(crate) use cache_limit::IdleBytes;
 pub(crate) use counters::{Counters, LocalCount};

@@ -187,7 +187,12 @@ impl ThreadCaches {
     /// Takes this thread's empty slabs that could serve another size.
     pub(crate) fn drain_own(&self) -> EmptySlabs {
         let mut empty = EmptySlabs::new();
-        self.current().inspect(|cache| cache.lock().drop_spares(false, &mut empty));
+        let unpublished = || {
+            let list = self.list.lock();
+            list.attended.get(&thread::slot()).map(|&index| self.get(&list, index))
+        };
+        let own = self.current().or_else(unpublished);
+        own.inspect(|cache| cache.lock().drop_spares(false, &mut empty));
         empty
     }
 

@@ -1,5 +1,6 @@
 //! Where blocks go: the [`Strategy`] trait and its plan.
 
+use std::num::NonZero;
 use std::ops::Range;
 
 use super::capabilities::Capabilities;
@@ -107,6 +108,7 @@ pub struct Plan {
     pub(crate) largest_pooled: usize,
     pub(crate) instances: usize,
     pub(crate) may_park: bool,
+    pub(crate) span_sizes_per_doubling: Option<NonZero<u8>>,
     pub(crate) has_short_slabs: bool,
     /// `None` if no pages move.
     pub(crate) slack: Option<f64>,
@@ -123,6 +125,7 @@ impl Plan {
             largest_pooled: usize::MAX,
             instances: 1,
             may_park: false,
+            span_sizes_per_doubling: None,
             has_short_slabs: false,
             slack: None,
         }
@@ -157,6 +160,14 @@ impl Plan {
     #[must_use]
     pub fn with_parking(mut self, allowed: bool) -> Self {
         self.may_park = allowed;
+        self
+    }
+
+    /// Says that the strategy rounds spans up to this many sizes for each doubling, a power of two, so
+    /// that a parked span serves every request that would round to it. By default they are whole pages.
+    #[must_use]
+    pub fn with_span_sizes_per_doubling(mut self, sizes: u8) -> Self {
+        self.span_sizes_per_doubling = NonZero::new(sizes);
         self
     }
 

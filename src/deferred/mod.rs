@@ -9,7 +9,7 @@ mod lanes;
 mod owner;
 
 pub(crate) use lanes::{Freed, Wanted};
-pub(crate) use owner::{DeferredFrees, Reach};
+pub(crate) use owner::{DeferredFrees, Locked, Reach};
 
 #[cfg(all(test, not(loom)))]
 mod tests;

@@ -89,7 +89,7 @@ impl DeferredFrees {
     }
 
     #[inline(always)]
-    fn lock_if_known(&self, stream: &Timeline) -> Option<Locked<'_>> {
+    pub(crate) fn lock_if_known(&self, stream: &Timeline) -> Option<Locked<'_>> {
         let mut locked = self.lock();
         locked.state.lanes.get(stream.id).is_some().then_some(locked)
     }

@@ -1,7 +1,5 @@
 //! Taking spans back, and asking the strategy what can go.
 
-use std::time::Instant;
-
 use super::heap::Heap;
 use super::parking::Review;
 use super::reclaim::{Checker, Named, Round};
@@ -131,8 +129,14 @@ impl Heap {
         let (heap, budget) = (*index, backing.budget());
         let releaser: &mut dyn Releaser =
             &mut Checker { heap, regions, reserved, idle, budget, round, named };
-        let mut reclaim = Reclaim { cause: round.cause, now: Instant::now(), releaser };
-        if let Err(error) = contain(ErrorKind::Strategy, || strategy.reclaim(&mut reclaim)) {
+        let reclaim = || {
+            strategy.reclaim(&mut Reclaim {
+                cause: round.cause,
+                now: budget.settings.now(),
+                releaser,
+            })
+        };
+        if let Err(error) = contain(ErrorKind::Strategy, reclaim) {
             named.error = Some(error);
         }
     }

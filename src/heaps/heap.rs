@@ -48,7 +48,7 @@ pub(crate) struct Heap {
 impl Heap {
     pub(super) fn new(
         strategy: Box<dyn Placer>,
-        may_park: bool,
+        parking: Parking,
         index: usize,
         owner: SpanOwner,
         backing: Arc<Backing>,
@@ -67,7 +67,7 @@ impl Heap {
             owner,
             records: LocalRecords::default(),
             backing,
-            parking: Parking::new(may_park),
+            parking,
             repetition: Repetition::default(),
         }
     }

@@ -6,6 +6,7 @@
 use std::sync::Arc;
 
 use super::heap::{Heap, SharedHeap};
+use super::parking::Parking;
 use super::place::{Need, Outcome};
 use super::unpooled::{NO_HEAP, Unpooled};
 use crate::backing::{Backing, HeldRegion, Release};
@@ -55,7 +56,8 @@ pub(crate) struct Heaps {
     homes: [AtomicU8; SLOTS],
     /// How many of the first heaps threads spread over.
     instances: usize,
-    may_park: bool,
+    /// What each heap's starts as.
+    parking: Parking,
     /// `None` if no pages move.
     slack: Option<f64>,
     new_strategy: NewStrategy,
@@ -76,7 +78,10 @@ impl Heaps {
             homes: std::array::from_fn(|_| AtomicU8::new(0)),
             instances: plan.instances.clamp(1, MAX_HEAPS),
             // A cache limit must see memory become idle.
-            may_park: plan.may_park && backing.budget().settings.cache_limit.is_none(),
+            parking: Parking::new(
+                plan.may_park && backing.budget().settings.cache_limit.is_none(),
+                plan.span_sizes_per_doubling.map(|sizes| sizes.ilog2()),
+            ),
             slack: plan.slack.filter(|_| backing.has_page_handles()),
             new_strategy,
             unpooled: Mutex::default(),
@@ -101,7 +106,8 @@ impl Heaps {
             return Ok(heap);
         }
         let strategy = contain(ErrorKind::Strategy, &*self.new_strategy)?;
-        let heap = Heap::new(strategy, self.may_park, index, self.owner, self.backing.clone());
+        let heap =
+            Heap::new(strategy, self.parking.fresh(), index, self.owner, self.backing.clone());
         Ok(self.slots[index].set(Box::new(Padded(Lock::new(heap)))))
     }
 

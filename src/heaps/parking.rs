@@ -23,6 +23,8 @@ const REACH: u64 = 0b11111;
 
 pub(super) struct Parking {
     is_allowed: bool,
+    /// The logarithm of how many sizes of span the strategy has for each doubling, if it rounds so.
+    rounding: Option<u32>,
     level: usize,
     frees_at_level: u32,
     /// Spans that lie less deep in the heap than this are parked.
@@ -41,8 +43,20 @@ pub(super) enum Review {
 }
 
 impl Parking {
-    pub(super) fn new(is_allowed: bool) -> Self {
-        Self { is_allowed, level: 0, frees_at_level: 0, boundary: 0, stacks: None }
+    pub(super) fn new(is_allowed: bool, rounding: Option<u32>) -> Self {
+        Self { is_allowed, rounding, level: 0, frees_at_level: 0, boundary: 0, stacks: None }
+    }
+
+    /// A new one with the same settings.
+    pub(super) fn fresh(&self) -> Self {
+        Self::new(self.is_allowed, self.rounding)
+    }
+
+    /// The size of span that the strategy would give for `size`, if it rounds beyond whole pages.
+    #[inline(always)]
+    pub(super) fn rounded(&self, size: usize) -> Option<usize> {
+        let step = 1 << (size | 1).ilog2().saturating_sub(self.rounding?);
+        Some((size + step - 1) & !(step - 1))
     }
 
     pub(super) fn is_active(&self) -> bool {

@@ -12,7 +12,7 @@ use super::log::Log;
 use super::pool_manager::{Key, Mapping, PoolManager};
 use super::registry::Registry;
 use super::sub_pool::SubPool;
-use crate::backing::{CacheLimit, OnShortage, Settings};
+use crate::backing::{CacheLimit, Hook, Settings};
 use crate::contract::provider::Provider;
 use crate::contract::strategy::Strategy;
 use crate::error::{Error, Shortage};
@@ -139,7 +139,15 @@ impl<K: Key, S, P> Builder<K, S, P> {
         let typed = move |key: &dyn Any, shortage: &Shortage| {
             key.downcast_ref().is_some_and(|key| callback(key, shortage))
         };
-        self.settings.on_shortage = Some(OnShortage(Arc::new(typed)));
+        self.settings.on_shortage = Some(Hook(Arc::new(typed)));
+        self
+    }
+
+    /// Gives strategies this clock in place of the system's, so that a test or a replay decides when
+    /// memory decays. It is read under a lock, and must not go back.
+    #[cfg(feature = "testing")]
+    pub fn clock(mut self, now: impl Fn() -> std::time::Instant + Send + Sync + 'static) -> Self {
+        self.settings.clock = Some(Hook(Arc::new(now)));
         self
     }
 
@@ -157,7 +165,7 @@ impl<K: Key, S, P> Builder<K, S, P> {
         self
     }
 
-    /// Writes every allocation and free to `writer` as RMM's CSV, which `subpool replay` reads.
+    /// Writes every call to `writer`, in a CSV that extends RMM's, for `subpool replay` and `subpool tune`.
     ///
     /// Calls then leave the fast path. The log is buffered, and flushed by
     /// [`maintain`](PoolManager::maintain), [`close`](PoolManager::close) and drop.
@@ -169,9 +177,9 @@ impl<K: Key, S, P> Builder<K, S, P> {
     /// Makes the manager. It has no sub-pool, and reserves nothing, until a key is used.
     pub fn build(self) -> Result<PoolManager<K, S, P>, Error> {
         Settings::check_max_size(self.settings.max_size)?;
+        let log = self.log.map(|writer| Arc::new(Log::new(writer, &self.settings)));
         let (family, registry) =
             (Family::new(self.settings, self.tag), self.registry.unwrap_or_default());
-        let log = self.log.map(|writer| Arc::new(Log::new(writer)));
         Ok(PoolManager::new(family, registry, self.mapping, log))
     }
 }

@@ -1,41 +1,150 @@
-//! A manager's calls, as the CSV that RMM logs.
+//! A manager's calls, as version 2 of the CSV log. `docs/logs.md` has the format.
 
+use std::fmt::{self, Write as _};
 use std::io::{self, BufWriter, Write};
+use std::sync::Arc;
 use std::time::Instant;
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 
+use crate::backing::Settings;
 use crate::error::{Error, ErrorKind, contain};
-use crate::pool::{Call, Observer};
+use crate::order::{Event, Progress, Timeline, Watch};
+use crate::pool::{After, Blueprint, Call, Observer, Request, Stats};
 use crate::sync::{Mutex, thread};
 
-pub(crate) struct Log(Mutex<State>);
+pub(crate) struct Log {
+    state: Mutex<State>,
+    watch: Arc<Watch>,
+}
 
 struct State {
     writer: BufWriter<Box<dyn Write + Send>>,
     started: Instant,
     /// The size that each live block was asked for with, which its free repeats.
     sizes: HashMap<usize, usize>,
+    /// What was last said of each stream or fence that is not known to have caught up.
+    behind: HashMap<u64, Progress>,
+    keys: u64,
+    /// The last call, if every sub-pool reports it, and the keys that have.
+    last: Option<(&'static str, u64)>,
+    reporters: HashSet<u64>,
     /// The first failure. Nothing is written after it, so the log has no gaps.
     failure: Option<Error>,
 }
 
+/// The cells after the action. Those that do not apply are zero.
+#[derive(Default)]
+struct Cells {
+    address: usize,
+    size: usize,
+    stream: u64,
+    key: u64,
+    align: usize,
+    detail: String,
+}
+
+impl Cells {
+    fn with(mut self, name: &str, value: impl fmt::Display) -> Self {
+        let gap = if self.detail.is_empty() { "" } else { " " };
+        _ = write!(self.detail, "{gap}{name}={value}");
+        self
+    }
+
+    fn with_any(self, name: &str, value: Option<impl fmt::Display>) -> Self {
+        value.into_iter().fold(self, |cells, value| cells.with(name, value))
+    }
+}
+
 impl Log {
-    pub(crate) fn new(writer: Box<dyn Write + Send>) -> Self {
+    pub(crate) fn new(writer: Box<dyn Write + Send>, settings: &Settings) -> Self {
         let mut state = State {
             writer: BufWriter::new(writer),
             started: Instant::now(),
             sizes: HashMap::new(),
+            behind: HashMap::new(),
+            keys: 0,
+            last: None,
+            reporters: HashSet::new(),
             failure: None,
         };
-        state.write(|writer| writeln!(writer, "Thread,Time,Action,Pointer,Size,Stream"));
-        Self(Mutex::new(state))
+        state.write(|writer| {
+            writeln!(writer, "Thread,Time,Action,Pointer,Size,Stream,Key,Align,Detail")
+        });
+        let cells = Cells::default()
+            .with("version", 2)
+            .with_any("max_size", Some(settings.max_size).filter(|&bytes| bytes < usize::MAX))
+            .with_any("cache_limit", settings.cache_limit.as_ref().map(|limit| limit.bytes()))
+            .with("release_threshold", settings.release_threshold)
+            .with("smallest_region", settings.smallest_region)
+            .with("device_waits", u8::from(settings.device_waits))
+            .with("may_sleep", u8::from(settings.may_sleep));
+        state.row("begin", cells);
+        Self { state: Mutex::new(state), watch: Arc::default() }
     }
 
     pub(super) fn flush(&self) -> Result<(), Error> {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         state.write(Write::flush);
         state.failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Notes a call on the manager, with its number of bytes.
+    pub(super) fn note(&self, action: &'static str, size: usize) {
+        self.add(action, |_| Cells { size, ..Cells::default() });
+    }
+
+    /// Notes a new sub-pool, and returns its observer.
+    pub(super) fn open(self: &Arc<Self>, blueprint: &Blueprint) -> Arc<dyn Observer> {
+        let Blueprint { capabilities, provider, plan, .. } = blueprint;
+        let moves = provider.page_handles().map(|handles| 1 + u8::from(handles.maps_twice()));
+        let cells = Cells::default()
+            .with("type", format!("{:?}", capabilities.memory_type()).to_lowercase())
+            .with("granularity", capabilities.granularity())
+            .with("max_align", capabilities.max_align())
+            .with_any("page_size", capabilities.virtual_memory().map(|pages| pages.page_size()))
+            .with_any("addresses_per_page", moves)
+            .with_any("smallest_class", plan.classes.first().map(|&(block, _)| block))
+            .with_any("largest_pooled", blueprint.chosen_largest)
+            .with_any("private", blueprint.is_private.then_some(1));
+        let mut key = 0;
+        self.add("open", |state| {
+            (key, state.keys) = (state.keys, state.keys + 1);
+            Cells { key, ..cells }
+        });
+        Arc::new(KeyLog { log: self.clone(), key })
+    }
+
+    /// The timeline's number. From now on its progress is logged.
+    fn name(&self, timeline: &Timeline) -> u64 {
+        timeline.add_watch(&self.watch);
+        timeline.id
+    }
+
+    /// Adds a row, after those that say what the streams had been seen to do by then.
+    fn add(&self, action: &'static str, cells: impl FnOnce(&mut State) -> Cells) {
+        let mut state = self.state.lock();
+        self.add_progress(&mut state, false);
+        let cells = cells(&mut state);
+        state.row(action, cells);
+    }
+
+    /// What is late was seen by the call whose row is there already.
+    fn add_progress(&self, state: &mut State, is_late: bool) {
+        let changes = std::mem::take(&mut *self.watch.lock());
+        changes.into_iter().for_each(|(id, progress)| state.note_progress(id, progress, is_late));
+    }
+
+    /// Adds the row of a call that each sub-pool reports in turn, unless it is there already.
+    fn add_once(&self, action: &'static str, stream: u64, key: u64) {
+        let mut state = self.state.lock();
+        let is_repeat = state.last == Some((action, stream)) && state.reporters.insert(key);
+        self.add_progress(&mut state, is_repeat);
+        if !is_repeat {
+            state.row(action, Cells { stream, ..Cells::default() });
+            state.reporters = HashSet::from_iter([key]);
+        }
+        state.last = Some((action, stream));
     }
 }
 
@@ -51,33 +160,105 @@ impl State {
             self.failure = written.and_then(|result| result).err();
         }
     }
-}
 
-impl Observer for Log {
-    fn sees_calls(&self) -> bool {
-        true
-    }
-
-    fn call(&self, call: Call) {
-        let thread = thread::claim_slot();
-        let mut state = self.0.lock();
-        let (action, address, size, stream) = match call {
-            Call::Allocate { address, size, stream } => {
-                state.sizes.insert(address, size);
-                ("allocate", address, size, stream)
-            }
-            Call::Failure { size, stream } => ("allocate failure", 0, size, stream),
-            Call::Free { address, stream } => {
-                ("free", address, state.sizes.remove(&address).unwrap_or(0), stream)
-            }
-        };
-        let elapsed = state.started.elapsed();
+    fn row(&mut self, action: &str, Cells { address, size, stream, key, align, detail }: Cells) {
+        let (thread, elapsed) = (thread::slot(), self.started.elapsed());
         let (seconds, micros) = (elapsed.as_secs(), elapsed.subsec_micros());
         let (hours, minutes, seconds) = (seconds / 3600, seconds / 60 % 60, seconds % 60);
         // In one piece, so that a process that ends without a flush leaves only whole rows.
         let row = format!(
-            "{thread},{hours:02}:{minutes:02}:{seconds:02}.{micros:06},{action},{address:#x},{size},{stream:#x}\n"
+            "{thread},{hours:02}:{minutes:02}:{seconds:02}.{micros:06},{action},{address:#x},{size},{stream:#x},{key},{align},{detail}\n"
         );
-        state.write(|writer| writer.write_all(row.as_bytes()));
+        self.last = None;
+        self.write(|writer| writer.write_all(row.as_bytes()));
+    }
+
+    /// A stream that keeps up needs no row.
+    fn note_progress(&mut self, id: u64, progress: Progress, is_late: bool) {
+        let Progress { fenced, completed, is_eager } = progress;
+        let is_news = match fenced > completed {
+            true => self.behind.insert(id, progress) != Some(progress),
+            false => self.behind.remove(&id).is_some() || is_eager,
+        };
+        if is_news {
+            let cells = Cells { stream: id, ..Cells::default() }
+                .with("fenced", fenced)
+                .with("completed", completed);
+            self.row(
+                "progress",
+                cells
+                    .with_any("eager", is_eager.then_some(1))
+                    .with_any("late", is_late.then_some(1)),
+            );
+        }
+    }
+}
+
+/// The observer of one sub-pool.
+struct KeyLog {
+    log: Arc<Log>,
+    key: u64,
+}
+
+impl KeyLog {
+    fn free(&self, cells: Cells) {
+        self.log.add("free", |state| Cells {
+            size: state.sizes.remove(&cells.address).unwrap_or(0),
+            key: self.key,
+            ..cells
+        });
+    }
+}
+
+impl Observer for KeyLog {
+    fn sees_calls(&self) -> bool {
+        true
+    }
+
+    fn call(&self, call: Call<'_>) {
+        let (log, key) = (&self.log, self.key);
+        let name = |timeline: Option<&Timeline>| timeline.map_or(0, |timeline| log.name(timeline));
+        thread::claim_slot();
+        match call {
+            Call::Allocate(Request { size, align, stream }, address) => {
+                let stream = name(stream.map(|stream| &**stream));
+                log.add(if address.is_some() { "allocate" } else { "allocate failure" }, |state| {
+                    state.sizes.extend(address.map(|address| (address, size)));
+                    Cells {
+                        address: address.unwrap_or(0),
+                        size,
+                        stream,
+                        key,
+                        align,
+                        detail: String::new(),
+                    }
+                });
+            }
+            Call::Free(address, stream) => {
+                self.free(Cells { address, stream: name(stream), ..Cells::default() })
+            }
+            Call::FreeAfter(address, after) => {
+                let add = |cells: Cells, After { stream, fence }: &After| match (
+                    name(stream.as_deref()),
+                    fence,
+                ) {
+                    (stream, Some(fence)) => {
+                        cells.with("fence", format_args!("{:#x}@{stream:#x}", log.name(fence)))
+                    }
+                    (stream, None) => cells.with("stream", format_args!("{stream:#x}")),
+                };
+                self.free(after.iter().fold(Cells { address, ..Cells::default() }, add));
+            }
+            Call::Stream(stream, Event::Synchronized) => {
+                log.add_once("synchronize", log.name(stream), key)
+            }
+            Call::Stream(stream, Event::Retired) => log.add_once("retire", log.name(stream), key),
+            Call::Freed => log.add_progress(&mut log.state.lock(), true),
+            Call::Maintain => log.add_once("maintain", 0, key),
+        }
+    }
+
+    fn retired(&self, _: Stats) {
+        self.log.add("close", |_| Cells { key: self.key, ..Cells::default() });
     }
 }

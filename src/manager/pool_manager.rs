@@ -26,7 +26,7 @@ use crate::contract::stream::Fence;
 use crate::error::{Error, ErrorKind};
 use crate::map::{AddressMap, Identity, Tag};
 use crate::order::StreamHandle;
-use crate::pool::{Blueprint, Observer, Pool, Request, Scope, Stats};
+use crate::pool::{Blueprint, Pool, Request, Scope, Stats};
 
 /// The user's mapping, given the manager's largest pooled size.
 pub(super) type Mapping<K> = Box<dyn Fn(&K, &Settings) -> Result<Blueprint, Error> + Send + Sync>;
@@ -115,7 +115,13 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
         align: usize,
         stream: &StreamHandle,
     ) -> Result<NonNull<u8>, Error> {
-        self.sub_pool(key)?.allocate_async(size, align, stream)
+        let ready = |handle: &SubPoolHandle| {
+            handle.pool().allocate_known_on(size, align, &stream.timeline).transpose()
+        };
+        match self.inner.keys.peek(key, ready) {
+            Some(block) => block.map(|block| block.ptr()),
+            None => self.sub_pool(key)?.allocate_async(size, align, stream),
+        }
     }
 
     /// A handle to the sub-pool of `key`, which is made if need be.
@@ -125,10 +131,9 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
     }
 
     fn make_sub_pool(&self, key: &Arc<K>) -> Result<SubPoolHandle, Error> {
-        let Inner { id, registry, family, mapping, log, .. } = &*self.inner;
+        let Inner { id, family, mapping, .. } = &*self.inner;
         family.budget.check_open()?;
-        let mut blueprint = mapping(key, &family.budget.settings)?;
-        blueprint.observers.extend(log.clone().map(|log| log as Arc<dyn Observer>));
+        let blueprint = mapping(key, &family.budget.settings)?;
         let identity = Identity {
             key: key.clone(),
             tag: None,
@@ -138,23 +143,23 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
             device: blueprint.capabilities.device(),
             notes_sizes: family.budget.settings.requested_sizes,
         };
-        let pool = registry.add_pool(blueprint, identity, family.budget.clone())?;
+        self.add_pool(blueprint, identity)
+    }
+
+    fn add_pool(&self, blueprint: Blueprint, identity: Identity) -> Result<SubPoolHandle, Error> {
+        let Inner { registry, family, log, .. } = &*self.inner;
+        let log = log.as_ref().map(|log| log.open(&blueprint));
+        let pool = registry.add_pool(blueprint, log, identity, family.budget.clone())?;
         family.enrol(&pool);
         Ok(SubPoolHandle::new(pool))
     }
 
     /// A new private pool, which has the provider of `key` and counts towards this manager.
     pub fn private_pool(&self, key: &K) -> Result<PrivatePool, Error> {
-        let (Inner { registry, family, .. }, parent) = (&*self.inner, self.sub_pool(key)?);
-        family.budget.check_open()?;
+        let parent = self.sub_pool(key)?;
+        self.inner.family.budget.check_open()?;
         let (blueprint, identity) = (parent.pool().blueprint.private(), parent.pool().identity());
-        let pool = registry.add_pool(
-            blueprint,
-            Identity { tag: None, ..identity },
-            family.budget.clone(),
-        )?;
-        family.enrol(&pool);
-        Ok(PrivatePool::new(SubPoolHandle::new(pool), parent))
+        Ok(PrivatePool::new(self.add_pool(blueprint, Identity { tag: None, ..identity })?, parent))
     }
 
     /// The sub-pool of `key` as a Rust allocator. Refused as
@@ -238,6 +243,10 @@ impl<K, S, P> PoolManager<K, S, P> {
         self.inner.family.pools.members()
     }
 
+    fn note(&self, action: &'static str, size: usize) {
+        self.inner.log.iter().for_each(|log| log.note(action, size));
+    }
+
     /// Writes out what the [log](Builder::log) has buffered, and returns its first failure.
     pub fn flush_log(&self) -> Result<(), Error> {
         self.inner.log.as_ref().map_or(Ok(()), |log| log.flush())
@@ -310,13 +319,19 @@ impl<K, S, P> PoolManager<K, S, P> {
     /// leaving fewer than `keep` bytes reserved. It ignores the release threshold, and does not wait
     /// for pending frees.
     pub fn trim(&self, keep: usize) -> Result<(), Error> {
-        self.pools().iter().map(|pool| pool.trim(keep)).fold(Ok(()), Result::and)
+        let result = self.pools().iter().map(|pool| pool.trim(keep)).fold(Ok(()), Result::and);
+        self.note("trim", keep);
+        result
     }
 
     /// Does what a background thread would: takes back what idle threads have cached and what
     /// streams have finished with, and lets the strategy release memory that has been idle too long.
     pub fn maintain(&self) -> Result<(), Error> {
-        self.pools().iter().map(|pool| pool.maintain()).fold(self.flush_log(), Result::and)
+        self.pools()
+            .iter()
+            .map(|pool| pool.maintain())
+            .fold(Ok(()), Result::and)
+            .and(self.flush_log())
     }
 
     /// The [release threshold](Builder::release_threshold).
@@ -327,11 +342,13 @@ impl<K, S, P> PoolManager<K, S, P> {
     /// Raises the release threshold to `bytes`. A lower value does nothing.
     pub fn raise_release_threshold(&self, bytes: usize) {
         self.inner.family.budget.raise_threshold(bytes);
+        self.note("set release threshold", self.release_threshold());
     }
 
     /// Sets the release threshold, also to a lower value. Nothing is released until the next occasion.
     pub fn set_release_threshold(&self, bytes: usize) {
         self.inner.family.budget.set_threshold(bytes);
+        self.note("set release threshold", bytes);
     }
 
     /// The [maximum size](Builder::max_size); `usize::MAX` if there is none.
@@ -349,13 +366,16 @@ impl<K, S, P> PoolManager<K, S, P> {
         Settings::check_max_size(bytes)?;
         [bytes, 0].into_iter().fold(budget.set_max_size(bytes), |set, keep| {
             set.or_else(|_| self.trim(keep).and_then(|()| budget.set_max_size(bytes)))
-        })
+        })?;
+        self.note("set max size", bytes);
+        Ok(())
     }
 
     /// Starts every peak afresh, the manager's and each key's, from what is held now.
     pub fn reset_peaks(&self) {
         self.pools().iter().for_each(|pool| pool.backing.account().own.reset_peaks());
         self.inner.family.budget.totals.reset_peaks();
+        self.note("reset peaks", 0);
     }
 
     /// The tag.

@@ -14,7 +14,7 @@ use crate::contract::stream::Fence;
 use crate::error::Error;
 use crate::map::{AddressMap, Identity};
 use crate::order::StreamHandle;
-use crate::pool::{Blueprint, Pool, Scope};
+use crate::pool::{Blueprint, Observer, Pool, Scope};
 use crate::sync::Mutex;
 
 /// Finds the block, key and manager of any pointer, across the managers that were built with it.
@@ -43,11 +43,12 @@ impl Registry {
     pub(super) fn add_pool(
         &self,
         blueprint: Blueprint,
+        log: Option<Arc<dyn Observer>>,
         identity: Identity,
         budget: Arc<Budget>,
     ) -> Result<Arc<Pool>, Error> {
         let device = self.group_of(identity.device);
-        let pool = Pool::new(blueprint, identity, budget, (self.map.clone(), device))?;
+        let pool = Pool::new(blueprint, log, identity, budget, (self.map.clone(), device))?;
         self.members.pools.add(&pool);
         Ok(pool)
     }

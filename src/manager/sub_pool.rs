@@ -50,17 +50,17 @@ impl<S: Strategy, P: Provider> SubPool<S, P> {
         let theirs = Sleeper::capabilities_of(&capabilities).filter(|_| settings.may_sleep);
         let theirs = theirs.unwrap_or_else(|| capabilities.clone());
         let mut plan = contain(ErrorKind::Strategy, || S::plan(&config, &theirs))??;
-        plan.largest_pooled = largest_pooled
-            .or(settings.largest_pooled)
-            .unwrap_or(plan.largest_pooled.min(usual_largest_pooled));
+        let usual = Some(usual_largest_pooled).filter(|&usual| usual < plan.largest_pooled);
+        let chosen_largest = largest_pooled.or(settings.largest_pooled).or(usual);
+        plan.largest_pooled = chosen_largest.unwrap_or(plan.largest_pooled);
         let new_strategy = Arc::new(move || Box::new(S::new(&config, &theirs)) as Box<dyn Placer>);
-        let observers = observer.into_iter().collect();
         Ok(Blueprint {
             provider: Arc::new(provider),
             capabilities,
             plan,
             new_strategy,
-            observers,
+            observer,
+            chosen_largest,
             is_private: false,
         })
     }

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
+use super::progress::{Progress, Watch};
 use crate::contract::stream::{Fence, Stream};
 use crate::error::{Error, ErrorKind, contain};
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Release};
@@ -140,6 +141,7 @@ struct State {
     /// The latest first.
     awaited: VecDeque<Wait>,
     listeners: VecDeque<Weak<dyn Listener>>,
+    watches: Vec<Weak<Watch>>,
 }
 
 /// A wait on the device for an epoch of another timeline.
@@ -326,6 +328,25 @@ impl Timeline {
         push_pruning(&mut self.state.lock().listeners, listener, |other| other.strong_count() > 0);
     }
 
+    /// Tells `watch` of the progress so far and from now on, unless it is being told already.
+    pub(crate) fn add_watch(&self, watch: &Arc<Watch>) {
+        let mut state = self.state.lock();
+        if !state.watches.iter().any(|other| other.as_ptr() == Arc::as_ptr(watch)) {
+            state.watches.retain(|other| other.strong_count() > 0);
+            state.watches.push(Arc::downgrade(watch));
+            self.report(&state);
+        }
+    }
+
+    fn report(&self, state: &State) {
+        for watch in state.watches.iter().filter_map(Weak::upgrade) {
+            let completed = self.completed();
+            let fenced = state.fences.back().map_or(completed, |last| last.epoch);
+            let is_eager = self.eager && state.stream.is_some();
+            watch.lock().insert(self.id, Progress { fenced, completed, is_eager });
+        }
+    }
+
     /// Tells every listener, and returns the first error.
     pub(crate) fn announce(&self, event: Event) -> Result<(), Error> {
         let listeners = self.state.lock().listeners.clone();
@@ -360,11 +381,12 @@ impl Timeline {
         let epoch = self.open.fetch_add(1, AcqRel);
         self.call(|stream| {
             let recorded = Recorded::new(epoch, stream.record()?);
-            let fences = &mut self.state.lock().fences;
+            let mut state = self.state.lock();
             // A later epoch may have been closed and completed meanwhile. Nobody would ask again.
             if !self.has_completed(epoch) {
-                let place = fences.partition_point(|other| other.epoch < epoch);
-                fences.insert(place, recorded.clone());
+                let place = state.fences.partition_point(|other| other.epoch < epoch);
+                state.fences.insert(place, recorded.clone());
+                self.report(&state);
             }
             Ok(recorded)
         })
@@ -432,6 +454,7 @@ impl Timeline {
         let passed = state.fences.partition_point(|fence| fence.epoch <= epoch);
         let _dropped_after_the_lock: SmallVec<[Recorded; 2]> =
             state.fences.drain(..passed).collect();
+        self.report(&state);
         drop(state);
     }
 

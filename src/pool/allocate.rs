@@ -8,7 +8,7 @@ use super::request::{Request, Route};
 use super::state::Pool;
 use crate::contract::is_valid_align;
 use crate::contract::span::Effort;
-use crate::deferred::Wanted;
+use crate::deferred::{Locked, Wanted};
 use crate::error::{Error, ErrorKind};
 use crate::map::{BlockRef, Class};
 use crate::order::Timeline;
@@ -76,22 +76,60 @@ impl Pool {
         if self.has_detours() {
             return self.allocate_slowly(&Request { size, align, stream: Some(stream) });
         }
-        let mut lanes = self.deferred.lock_with(stream)?;
-        let ready = if self.span_sizes.contains(&size) {
+        match self.allocate_ready_on(size, align, stream, self.deferred.lock_with(stream)?)? {
+            Some(block) => Ok(block),
+            None => self.allocate_slowly(&Request { size, align, stream: Some(stream) }),
+        }
+    }
+
+    /// Like [`Self::allocate_ready`], for a stream that has been here before.
+    #[inline]
+    pub(crate) fn allocate_known_on(
+        &self,
+        size: usize,
+        align: usize,
+        stream: &Arc<Timeline>,
+    ) -> Result<Option<BlockRef>, Error> {
+        stream.health()?;
+        let lanes = (!self.has_detours()).then(|| self.deferred.lock_if_known(stream)).flatten();
+        lanes.map_or(Ok(None), |lanes| self.allocate_ready_on(size, align, stream, lanes))
+    }
+
+    #[inline(always)]
+    fn allocate_ready_on(
+        &self,
+        size: usize,
+        align: usize,
+        stream: &Arc<Timeline>,
+        mut lanes: Locked<'_>,
+    ) -> Result<Option<BlockRef>, Error> {
+        if self.span_sizes.contains(&size) {
             let home = *lanes.home(stream);
             drop(lanes);
-            self.heaps.place_for_stream((size, align), stream, home)?.map(|span| span.block(0))
-        } else {
-            let class = self.class_of(size, align).filter(|_| !self.observers.see_calls);
-            let lent = class.and_then(|class| lanes.lend(stream, Wanted::OfSlab(class)));
-            drop(lanes);
-            lent.inspect(|&block| self.note_size(block, size))
-                .or_else(|| self.caches.allocate_at_once(size, align))
+            return Ok(self
+                .heaps
+                .place_for_stream((size, align), stream, home)?
+                .map(|span| span.block(0)));
+        }
+        let lent =
+            self.class_of(size, align).and_then(|class| lanes.lend(stream, Wanted::OfSlab(class)));
+        drop(lanes);
+        Ok(lent.or_else(|| self.caches.allocate_at_once(size, align)))
+    }
+
+    /// Does what the fast paths would have, so that a detour changes no placement.
+    fn serve_after_detour(&self, request: &Request<'_>) -> Result<BlockRef, Error> {
+        let Request { size, align, stream } = *request;
+        let ready = match stream {
+            Some(stream) => {
+                self.allocate_ready_on(size, align, stream, self.deferred.lock_with(stream)?)?
+            }
+            None if self.span_sizes.contains(&size) => {
+                self.heaps.place_for_thread(size, align)?.map(|span| span.block(0))
+            }
+            None => None,
         };
-        ready.map_or_else(
-            || self.allocate_slowly(&Request { size, align, stream: Some(stream) }),
-            Ok,
-        )
+        ready.map_or_else(|| self.serve(request), Ok).inspect(|&block| self.note_size(block, size))
     }
 
     /// Serves any request, with as much effort as it takes.
@@ -106,16 +144,17 @@ impl Pool {
                 );
             }
             Some(Err(error)) => Err(error),
-            _ => self.serve(request).inspect(|&block| self.note_size(block, size)),
+            Some(Ok(None)) => self.serve_after_detour(request),
+            None => self.serve(request),
         };
-        self.observers.allocated(result.as_ref().ok().copied(), size, request.timeline());
+        self.observers.allocated(request, result.as_ref().ok().copied());
         result.map_err(|error| {
             error.context(format_args!("cannot allocate {size} bytes at alignment {align}"))
         })
     }
 
     /// The slow path's stages: reuse, gather, grow and recover.
-    #[inline]
+    #[inline(always)]
     fn serve(&self, request: &Request<'_>) -> Result<BlockRef, Error> {
         let (budget, route) = (self.budget(), self.route_of(request));
         match request.check(budget.max_size()) {

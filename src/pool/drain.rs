@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 
+use super::observer::Call;
 use super::state::Pool;
 use crate::caches::{Cache, EmptySlabs};
 use crate::deferred::{Freed, Reach};
@@ -155,7 +156,9 @@ impl Pool {
 
     /// Releases what the strategy no longer keeps.
     pub(crate) fn maintain(&self) -> Result<(), Error> {
-        self.drain(Depth::All, Round::routine(self.budget()))
+        let result = self.drain(Depth::All, Round::routine(self.budget()));
+        self.observers.tell(Call::Maintain);
+        result
     }
 
     /// Ends allocation. What is idle goes now, and the rest as it is freed.
@@ -192,6 +195,14 @@ impl Pool {
 
 impl Listener for Pool {
     fn notify(&self, stream: &Timeline, event: Event) -> Result<(), Error> {
+        let result = self.take_back_from(stream, event);
+        self.observers.tell(Call::Stream(stream, event));
+        result
+    }
+}
+
+impl Pool {
+    pub(super) fn take_back_from(&self, stream: &Timeline, event: Event) -> Result<(), Error> {
         let budget = self.budget();
         let is_over_threshold = budget.totals.reserved.now() as usize > budget.threshold();
         if (event == Event::Synchronized && is_over_threshold) || self.is_shut() {

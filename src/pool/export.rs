@@ -10,7 +10,7 @@ use crate::contract::provider::Provider;
 use crate::contract::sharing::{Piece, Sharing};
 use crate::error::{Error, ErrorKind};
 use crate::map::AddressMap;
-use crate::order::{Event, Listener, Ticket};
+use crate::order::{Event, Ticket};
 
 /// While this lives, a block's memory is not reused, released or moved, even once it is freed.
 pub(crate) struct Hold {
@@ -68,7 +68,7 @@ impl Drop for Hold {
         self.pool.detours.lock().exports -= 1;
         // The lock orders this with a free that is putting the block off.
         drop(self.pool.deferred.lock());
-        self.pool.budget().note(self.pool.notify(&self.ticket.timeline, Event::Retired));
+        self.pool.budget().note(self.pool.take_back_from(&self.ticket.timeline, Event::Retired));
     }
 }
 

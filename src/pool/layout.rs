@@ -4,6 +4,7 @@ use std::num::NonZero;
 use std::ptr::NonNull;
 
 use super::drain::Depth;
+use super::request::Request;
 use super::scope::Scope;
 use super::state::Pool;
 use crate::contract::span::Span;
@@ -66,7 +67,8 @@ impl Pool {
         let place = |&(heap, span): &(usize, Span)| {
             let block = self.heaps.get(heap).lock().place_at(span).ok_or_else(taken)?.block(0);
             self.note_size(block, span.size);
-            self.observers.allocated(Some(block), span.size, None);
+            self.observers
+                .allocated(&Request { size: span.size, align: 1, stream: None }, Some(block));
             Ok(block.ptr())
         };
         Ok((freed, missing.values().map(place).collect::<Result<_, Error>>()?))

@@ -26,7 +26,7 @@ mod stats;
 pub(crate) use export::Hold;
 pub(crate) use free::{drop_block, drop_claimed};
 pub(crate) use layout::Layout;
-pub(crate) use observer::{Call, Observer};
+pub(crate) use observer::{After, Call, Observer};
 pub(crate) use request::Request;
 pub(crate) use scope::Scope;
 pub(crate) use state::Caller;

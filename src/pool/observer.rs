@@ -2,37 +2,39 @@
 
 use std::sync::Arc;
 
+use super::request::Request;
 use super::stats::Stats;
 use crate::map::BlockRef;
-use crate::order::Timeline;
+use crate::order::{Event, Timeline};
 
-/// One call, with the id of its stream or zero.
+/// Something that a sub-pool was asked to do.
 #[derive(Clone, Copy)]
-pub(crate) enum Call {
-    Allocate {
-        address: usize,
-        size: usize,
-        stream: u64,
-    },
-    Failure {
-        size: usize,
-        stream: u64,
-    },
-    /// Seen before the address can be handed out again.
-    Free {
-        address: usize,
-        stream: u64,
-    },
+pub(crate) enum Call<'a> {
+    /// With the block's address, unless it has failed.
+    Allocate(Request<'a>, Option<usize>),
+    /// Seen before the address can be handed out again, as is the next.
+    Free(usize, Option<&'a Timeline>),
+    FreeAfter(usize, &'a [After]),
+    /// A free has made its calls to streams and fences.
+    Freed,
+    Stream(&'a Timeline, Event),
+    Maintain,
 }
 
-/// Called with no pool lock held.
+/// What a free waits for: the work on a stream, or a fence, whose stream may be known.
+pub(crate) struct After {
+    pub(crate) stream: Option<Arc<Timeline>>,
+    pub(crate) fence: Option<Arc<Timeline>>,
+}
+
+/// Watches one sub-pool. It is called with no pool lock held.
 pub(crate) trait Observer: Send + Sync {
     /// Whether it needs [`Self::call`], which takes the sub-pool off its fast paths.
     fn sees_calls(&self) -> bool;
 
-    fn call(&self, call: Call);
+    fn call(&self, call: Call<'_>);
 
-    fn retired(&self, _stats: Stats) {}
+    fn retired(&self, stats: Stats);
 }
 
 pub(super) struct Observers {
@@ -47,26 +49,29 @@ impl Observers {
     }
 
     #[inline]
-    pub(super) fn allocated(
-        &self,
-        block: Option<BlockRef>,
-        size: usize,
-        stream: Option<&Timeline>,
-    ) {
+    pub(super) fn allocated(&self, request: &Request<'_>, block: Option<BlockRef>) {
         if self.see_calls {
-            let stream = stream.map_or(0, |stream| stream.id);
-            self.tell(match block {
-                Some(block) => Call::Allocate { address: block.ptr().addr().get(), size, stream },
-                None => Call::Failure { size, stream },
-            });
+            self.tell(Call::Allocate(*request, block.map(|block| block.ptr().addr().get())));
         }
     }
 
     #[inline]
     pub(super) fn freed(&self, block: BlockRef, stream: Option<&Timeline>) {
         if self.see_calls {
-            let stream = stream.map_or(0, |stream| stream.id);
-            self.tell(Call::Free { address: block.ptr().addr().get(), stream });
+            self.tell(Call::Free(block.ptr().addr().get(), stream));
+        }
+    }
+
+    pub(super) fn freed_after(&self, block: BlockRef, after: impl Iterator<Item = After>) {
+        if self.see_calls {
+            self.tell(Call::FreeAfter(block.ptr().addr().get(), &after.collect::<Vec<_>>()));
+        }
+    }
+
+    #[inline]
+    pub(super) fn end_free(&self) {
+        if self.see_calls {
+            self.tell(Call::Freed);
         }
     }
 
@@ -75,7 +80,7 @@ impl Observers {
     }
 
     #[cold]
-    fn tell(&self, call: Call) {
+    pub(super) fn tell(&self, call: Call<'_>) {
         self.list.iter().for_each(|observer| observer.call(call));
     }
 }

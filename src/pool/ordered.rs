@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::drain::Depth;
+use super::observer::After;
 use super::state::Pool;
 use crate::contract::stream::Fence;
 use crate::deferred::Reach;
@@ -42,6 +45,7 @@ impl Pool {
             heap.count_unused(view.size);
             self.return_span_on(heap, block.span, stream, epoch)?;
         }
+        self.observers.end_free();
         stream.health()
     }
 
@@ -72,12 +76,14 @@ impl Pool {
         view: &BlockView,
         fences: Vec<Box<dyn Fence>>,
     ) -> Result<(), Error> {
-        self.observers.freed(view.block, None);
+        let origins: SmallVec<[_; 2]> = fences.iter().map(|fence| origin_of(&**fence)).collect();
         // With a lane, the sub-pool hears when the stream of a fence is synchronised.
-        for stream in fences.iter().filter_map(|fence| origin_of(&**fence)) {
-            drop(self.deferred.lock_with(&stream));
-        }
-        self.hold(view, fences.into_iter().map(Ticket::for_fence).collect())
+        origins.iter().flatten().for_each(|stream| drop(self.deferred.lock_with(stream)));
+        let tickets: Tickets = fences.into_iter().map(Ticket::for_fence).collect();
+        let after =
+            |(stream, ticket): (_, &Ticket)| After { stream, fence: Some(ticket.timeline.clone()) };
+        self.observers.freed_after(view.block, origins.into_iter().zip(&tickets).map(after));
+        self.hold(view, tickets)
     }
 
     /// Frees a claimed block after the work that each of `streams` has now.
@@ -89,7 +95,8 @@ impl Pool {
         for stream in streams {
             drop(self.deferred.lock_with(stream).inspect_err(|_| view.unclaim())?);
         }
-        self.observers.freed(view.block, None);
+        let after = |&stream: &&Arc<Timeline>| After { stream: Some(stream.clone()), fence: None };
+        self.observers.freed_after(view.block, streams.iter().map(after));
         let ticket = |&stream: &&Arc<Timeline>| Ticket {
             timeline: stream.clone(),
             epoch: stream.epoch_now(),
@@ -100,6 +107,7 @@ impl Pool {
     /// Puts off a claimed block until `tickets`, and those that it has already, are complete.
     fn hold(&self, view: &BlockView, mut tickets: Tickets) -> Result<(), Error> {
         let (due, _) = self.deferred.take_complete(Reach::Due);
+        self.observers.end_free();
         let result = due.iter().map(|&block| self.return_block(block)).fold(Ok(()), Result::and);
         let mut lanes = self.deferred.lock();
         tickets.extend(

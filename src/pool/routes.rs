@@ -23,12 +23,7 @@ impl Pool {
         if detours.is_asleep {
             return Err(Error::asleep());
         }
-        drop(detours);
-        request
-            .stream
-            .map(|stream| self.deferred.lock_with(stream).map(drop))
-            .transpose()
-            .map(|_| None)
+        Ok(None)
     }
 
     pub(crate) fn add_route(&self, caller: Caller, private: Arc<Self>) {

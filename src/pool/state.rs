@@ -31,7 +31,9 @@ pub(crate) struct Blueprint {
     pub(crate) capabilities: Capabilities,
     pub(crate) plan: Plan,
     pub(crate) new_strategy: NewStrategy,
-    pub(crate) observers: Vec<Arc<dyn Observer>>,
+    pub(crate) observer: Option<Arc<dyn Observer>>,
+    /// The largest pooled size, if it is not the strategy's own.
+    pub(crate) chosen_largest: Option<usize>,
     pub(crate) is_private: bool,
 }
 
@@ -71,7 +73,7 @@ pub(crate) struct Pool {
     pub(super) span_sizes: Range<usize>,
     pub(super) observers: Observers,
     pub(super) detours: Mutex<Detours>,
-    /// Counts the routes, and sleep.
+    /// Counts the routes, sleep, and the need to take note of each request.
     detour_count: AtomicUsize,
     /// Each private pool whose routes start here has a clone.
     pub(crate) private_pools: Arc<()>,
@@ -92,11 +94,12 @@ impl Pool {
     /// Makes a sub-pool in `map`, on the device whose group is `device`. It lives until it is retired.
     pub(crate) fn new(
         blueprint: Blueprint,
+        log: Option<Arc<dyn Observer>>,
         identity: Identity,
         budget: Arc<Budget>,
         (map, device): (Arc<AddressMap>, Arc<Group>),
     ) -> Result<Arc<Self>, Error> {
-        let Blueprint { provider, capabilities, mut plan, new_strategy, observers, is_private } =
+        let Blueprint { provider, capabilities, plan, new_strategy, observer, is_private, .. } =
             blueprint.clone();
         let sleeper =
             budget.settings.may_sleep.then(|| Sleeper::new(provider.clone(), &capabilities));
@@ -107,9 +110,8 @@ impl Pool {
         let notes_sizes = budget.settings.requested_sizes;
         // The fastest paths have no time to note a size.
         let classes = Classes::new(&plan, if notes_sizes { 0 } else { plan.largest_pooled })?;
-        let observers = Observers::new(observers);
+        let observers = Observers::new(observer.into_iter().chain(log).collect());
         let has_fast_paths = !observers.see_calls;
-        plan.may_park &= has_fast_paths;
         let largest_pooled = plan.largest_pooled.min(MAX_SIZE);
         let largest_class = plan.classes.last().map_or(0, |&(block, _)| block);
         let pool = Arc::new_cyclic(|this: &Weak<Self>| {
@@ -127,15 +129,11 @@ impl Pool {
                 backing,
                 manager_id,
                 largest_pooled,
-                span_sizes: if has_fast_paths && !notes_sizes {
-                    largest_class + 1..largest_pooled + 1
-                } else {
-                    0..0
-                },
+                span_sizes: largest_class + 1..largest_pooled + 1,
                 observers,
                 detours: Mutex::default(),
                 private_pools: Arc::default(),
-                detour_count: AtomicUsize::new(0),
+                detour_count: AtomicUsize::new(usize::from(notes_sizes || !has_fast_paths)),
                 blueprint,
                 identity: Mutex::new(identity),
                 labels,

@@ -76,6 +76,12 @@ impl Simulated {
         })
     }
 
+    /// Sets the largest alignment that it honours, after [`with_granularity`](Self::with_granularity).
+    #[must_use]
+    pub fn with_max_align(self, bytes: usize) -> Self {
+        self.with_capabilities(|capabilities| capabilities.with_max_align(bytes))
+    }
+
     /// Gives the device virtual memory, with pages of `page_size` bytes.
     #[must_use]
     pub fn with_virtual_memory(self, page_size: usize) -> Self {

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Trace, UsmKey};
-use crate::pool::{Call, Observer, Stats};
+use crate::pool::{Call, Observer, Request, Stats};
 
 /// Prints a line. A closed standard error is no reason to fail an allocation.
 pub(super) fn print(line: fmt::Arguments<'_>) {
@@ -32,22 +32,25 @@ impl Observer for Tracer {
         self.level >= Trace::Counts
     }
 
-    fn call(&self, call: Call) {
-        let key = self.key;
-        match call {
-            Call::Allocate { .. } => drop(self.allocations.fetch_add(1, Relaxed)),
-            Call::Free { .. } => drop(self.frees.fetch_add(1, Relaxed)),
-            Call::Failure { .. } => {}
-        }
-        match call {
-            _ if self.level < Trace::Calls => {}
-            Call::Allocate { address, size, .. } => {
-                print(format_args!("{key}: allocated {size} bytes at {address:#x}"))
+    fn call(&self, call: Call<'_>) {
+        let trace = |what: fmt::Arguments<'_>| {
+            if self.level >= Trace::Calls {
+                print(format_args!("{}: {what}", self.key));
             }
-            Call::Free { address, .. } => print(format_args!("{key}: freed {address:#x}")),
-            Call::Failure { size, .. } => {
-                print(format_args!("{key}: failed to allocate {size} bytes"))
+        };
+        match call {
+            Call::Allocate(Request { size, .. }, Some(address)) => {
+                self.allocations.fetch_add(1, Relaxed);
+                trace(format_args!("allocated {size} bytes at {address:#x}"));
             }
+            Call::Allocate(Request { size, .. }, None) => {
+                trace(format_args!("failed to allocate {size} bytes"))
+            }
+            Call::Free(address, _) | Call::FreeAfter(address, _) => {
+                self.frees.fetch_add(1, Relaxed);
+                trace(format_args!("freed {address:#x}"));
+            }
+            Call::Freed | Call::Stream(..) | Call::Maintain => {}
         }
     }
 

@@ -34,14 +34,17 @@ fn a_log_has_every_call_with_its_requested_size() {
     let text = String::from_utf8(log.0.lock().unwrap().clone()).unwrap();
     let rows: Vec<_> = text.lines().map(|line| line.splitn(3, ',').last().unwrap()).collect();
     let stream = queue.handle.id().get();
-    assert_eq!((rows[0], rows.len()), ("Action,Pointer,Size,Stream", 1005));
+    assert_eq!(rows[0], "Action,Pointer,Size,Stream,Key,Align,Detail");
+    assert!(rows[1].starts_with("begin,") && rows[1].contains("version=2 max_size=1073741824"));
+    assert!(rows[2].starts_with("open,") && rows[2].contains("page_size=2097152"));
     let expected = [
-        format!("free,{small:p},60,0x0"),
-        format!("allocate,{large:p},1000001,{stream:#x}"),
-        format!("free,{large:p},1000001,{stream:#x}"),
-        "allocate failure,0x0,2147483648,0x0".into(),
+        format!("free,{small:p},60,0x0,0,0,"),
+        format!("allocate,{large:p},1000001,{stream:#x},0,8,"),
+        format!("free,{large:p},1000001,{stream:#x},0,0,"),
+        "allocate failure,0x0,2147483648,0x0,0,8,".into(),
+        "close,0x0,0,0x0,0,0,".into(),
     ];
-    assert_eq!(rows[1001..], expected);
+    assert_eq!(rows[1003..], expected);
     drop(neighbour);
 }
 

@@ -10,10 +10,10 @@ use std::sync::{Mutex, Once, PoisonError, Weak};
 use subpool::usm::UsmKind;
 use subpool_umf::Manager;
 
-/// Its file is made with its first row, as adapters make many pools that they never use.
+/// Its file is made with its first allocation, as adapters make many pools that they never use.
 pub(crate) struct Log {
     path: PathBuf,
-    /// What has not been written yet: at most the header.
+    /// What has not been written yet: the rows before that.
     held: Vec<u8>,
     file: Option<File>,
 }
@@ -30,7 +30,7 @@ impl Log {
 
     fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.held.extend(bytes);
-        if self.file.is_none() && self.held.iter().filter(|&&byte| byte == b'\n').count() > 1 {
+        if self.file.is_none() && self.held.windows(9).any(|text| text == b",allocate") {
             self.file = Some(File::create(&self.path)?);
         }
         self.file.as_mut().map_or(Ok(()), |file| file.write_all(&std::mem::take(&mut self.held)))

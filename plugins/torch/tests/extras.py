@@ -48,7 +48,7 @@ def test_pages_move_so_that_holes_add_up():
 def test_calls_are_logged():
     block(12345)
     pool.maintain()
-    rows = [row.split(",") for row in LOG.read_text().splitlines()[-2:]]
+    rows = [row.split(",") for row in LOG.read_text().splitlines() if ",12345," in row]
     assert [row[2:5:2] for row in rows] == [["allocate", "12345"], ["free", "12345"]]
 
 

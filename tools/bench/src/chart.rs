@@ -8,7 +8,7 @@ use crate::workloads::Workload;
 const SHOWN: [Name; 7] = [
     Name::ArenaHandle,
     Name::ArenaKey,
-    Name::BucketHandle,
+    Name::ArenaC,
     Name::Jemalloc,
     Name::Mimalloc,
     Name::System,

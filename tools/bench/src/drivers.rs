@@ -9,10 +9,10 @@ use anyhow::{Context as _, Result};
 use cudarc::driver::sys::*;
 use subpool::providers::cuda::{self, CudaStream};
 use subpool::providers::{Residency, level_zero};
-use subpool::strategies::Arena;
+use subpool::strategies::{Arena, ArenaConfig};
 use subpool::{MemoryType, PoolManager, Provider, RegionRequest, StreamHandle, SubPool};
 
-use crate::log::{Event, Log};
+use crate::log::{self, Event, Kind, Log};
 use crate::measure::{Spread, header, interleave, row, time_each};
 
 pub fn level_zero(runs: usize) -> Result<()> {
@@ -70,7 +70,7 @@ fn pass<P: Copy>(log: &Log, allocate: impl Fn(&Event) -> P, free: impl Fn(P, &Ev
 }
 
 /// `cudaMallocAsync` is the runtime's wrapper of the driver call that is timed here.
-pub fn cuda(logs: &[PathBuf], runs: usize) -> Result<()> {
+pub fn cuda(logs: &[PathBuf], pages_move: bool, runs: usize) -> Result<()> {
     let context = cuda::Context::primary(0)?;
     let (mut theirs, mut everything) = (null_mut(), u64::MAX);
     // SAFETY: the context is valid, and the pointers are to values of the right types.
@@ -97,16 +97,26 @@ pub fn cuda(logs: &[PathBuf], runs: usize) -> Result<()> {
         ],
     );
     for path in logs {
-        let log = Log::read(File::open(path)?).with_context(|| path.display().to_string())?;
-        let streams = (0..log.streams)
+        let mut log = log::read(File::open(path)?, None)
+            .with_context(|| path.display().to_string())?
+            .remove(0);
+        log.events.retain(|event| event.kind != Kind::Other);
+        // Calls with no stream go on the first.
+        log.events
+            .iter_mut()
+            .filter(|event| event.stream as usize >= log.streams)
+            .for_each(|event| event.stream = 0);
+        let streams = (0..log.streams.max(1))
             .map(|_| CudaStream::new(&context).map(Arc::new))
             .collect::<Result<Vec<_>, _>>()?;
         let handles: Vec<_> = streams.iter().cloned().map(StreamHandle::register).collect();
         let provider = context.provider(MemoryType::Device);
-        let ours =
-            PoolManager::<(), Arena, _>::builder(move |()| Ok(SubPool::new(provider.clone())))
-                .build()?
-                .sub_pool(&())?;
+        let config = ArenaConfig::default().moving_pages(pages_move);
+        let ours = PoolManager::<(), Arena, _>::builder(move |()| {
+            Ok(SubPool::with(config.clone(), provider.clone()))
+        })
+        .build()?
+        .sub_pool(&())?;
 
         let (raw, handle) = (
             |event: &Event| streams[event.stream as usize].as_raw().cast(),

@@ -46,7 +46,7 @@ enum Command {
         #[arg(long)]
         chart: Option<PathBuf>,
     },
-    /// Instructions for each pair, under callgrind. Fails if `hot` is over its budget
+    /// Instructions for each pair, under callgrind. Fails if one has risen by more than 5%
     Instructions {
         /// Only these contenders
         #[arg(long, value_delimiter = ',')]
@@ -56,7 +56,7 @@ enum Command {
     Growth,
     /// Instructions of slow paths at one and ten times the state. Fails if they double
     State,
-    /// `mixed` on 1 to 16 threads
+    /// `mixed` and `large` on 1 to 16 threads
     Scaling,
     /// The LRU example, on a pool and on the system allocator
     Lru,
@@ -66,10 +66,13 @@ enum Command {
     Cuda {
         #[arg(required = true)]
         logs: Vec<PathBuf>,
+        /// Let no page move
+        #[arg(long)]
+        fixed_pages: bool,
     },
     /// One run, as JSON
     #[command(hide = true)]
-    One { workload: Workload, contender: Name, threads: usize, pairs: usize },
+    One { workload: Workload, contender: Name, threads: usize, seed: u64, pairs: usize },
     #[command(hide = true)]
     OneGrowth { axis: growth::Axis, count: usize, pairs: usize },
     #[command(hide = true)]
@@ -90,9 +93,10 @@ fn main() -> Result<()> {
         Command::Scaling => peers::scaling(&libraries, runs),
         Command::Lru => lru::compare(runs),
         Command::LevelZero => drivers::level_zero(runs),
-        Command::Cuda { logs } => drivers::cuda(&logs, runs),
-        Command::One { workload, contender, threads, pairs } => {
-            let sample = contender.run(&libraries, workloads::Job { workload, threads, pairs })?;
+        Command::Cuda { logs, fixed_pages } => drivers::cuda(&logs, !fixed_pages, runs),
+        Command::One { workload, contender, threads, seed, pairs } => {
+            let sample =
+                contender.run(&libraries, workloads::Job { workload, threads, seed, pairs })?;
             println!("{}", serde_json::to_string(&sample)?);
             // A million blocks are not worth freeing.
             std::process::exit(0)

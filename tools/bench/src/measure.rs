@@ -29,11 +29,17 @@ impl Spread {
         let [low, median, high] = [1, 2, 3].map(|quarter| samples[samples.len() * quarter / 4]);
         Self { low, median, high }
     }
+
+    /// The median, with the least and the most around it.
+    pub fn with_range(samples: &[f64]) -> Option<Self> {
+        let [low, high] = [f64::min, f64::max].map(|pick| samples.iter().copied().reduce(pick));
+        Some(Self { low: low?, high: high?, ..Self::of(samples.iter().copied()) })
+    }
 }
 
 impl fmt::Display for Spread {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let digits = usize::from(self.median < 100.0);
+        let digits = f.precision().unwrap_or(usize::from(self.median < 100.0));
         write!(f, "{:.digits$} ({:.digits$}–{:.digits$})", self.median, self.low, self.high)
     }
 }

@@ -18,12 +18,18 @@ pub struct Cell {
     time: Spread,
     /// Over the better of UMF's two settings.
     pub speed_up: f64,
-    footprint: Option<f64>,
+    footprint: Option<Spread>,
 }
 
 /// All but the number of pairs.
 fn arguments(libraries: &Libraries, name: Name, job: Job) -> Vec<OsString> {
-    let own = ["one".into(), spelling(&job.workload), spelling(&name), job.threads.to_string()];
+    let own = [
+        "one".into(),
+        spelling(&job.workload),
+        spelling(&name),
+        job.threads.to_string(),
+        job.seed.to_string(),
+    ];
     libraries.arguments().into_iter().chain(own.map(OsString::from)).collect()
 }
 
@@ -61,9 +67,12 @@ pub fn compare(
     let mut cells: Vec<Vec<Option<Cell>>> = Vec::new();
     for &workload in &workloads {
         eprintln!("{} of {}: {}", cells.len() + 1, workloads.len(), spelling(&workload));
+        // Each round has a seed of its own, which is the same for every contender.
+        let mut seeds = (0..).flat_map(|seed| std::iter::repeat_n(seed, names.len()));
         let run = |name: &Name| {
+            let job = Job { seed: seeds.next().unwrap_or(0), ..workload.job() };
             name.takes_part_in(workload)
-                .then(|| run_in_new_process(libraries, *name, workload.job()))
+                .then(|| run_in_new_process(libraries, *name, job))
                 .transpose()
         };
         let samples = interleave(runs, &names, run)?;
@@ -73,7 +82,10 @@ pub fn compare(
         let umf = names.iter().zip(&samples).filter(|(name, _)| name.is_umf());
         let baseline = umf.map(|(_, samples)| time(samples).median).fold(f64::INFINITY, f64::min);
         let cell = |samples: &Vec<Option<Sample>>| {
-            let (footprint, time) = (samples[0].as_ref()?.footprint, time(samples));
+            samples[0].as_ref()?;
+            let footprints: Vec<_> =
+                samples.iter().flatten().filter_map(|sample| sample.footprint).collect();
+            let (footprint, time) = (Spread::with_range(&footprints), time(samples));
             Some(Cell { time, speed_up: baseline / time.median, footprint })
         };
         cells.push(samples.iter().map(cell).collect());
@@ -83,7 +95,9 @@ pub fn compare(
     let tables: [(&str, Show); 3] = [
         ("ns: median (quartiles)", |cell| Some(cell.time.to_string())),
         ("times as fast as UMF", |cell| Some(format!("{:.2}", cell.speed_up))),
-        ("peak reserved over peak live", |cell| cell.footprint.map(|ratio| format!("{ratio:.2}"))),
+        ("peak reserved over peak live: median (range)", |cell| {
+            cell.footprint.map(|ratio| format!("{ratio:.2}"))
+        }),
     ];
     for (title, show) in tables {
         header(title, workloads.iter().map(spelling));
@@ -99,54 +113,54 @@ pub fn compare(
     chart.map_or(Ok(()), |path| Ok(std::fs::write(path, chart::draw(&workloads, &names, &cells))?))
 }
 
+/// The instructions for a pair of `hot`, `mixed` and `large`, as `docs/performance.md` has them.
+fn documented(name: Name) -> Option<Vec<f64>> {
+    let (_, table) = include_str!("../../../docs/performance.md").split_once(INSTRUCTIONS)?;
+    let start = format!("| `{}` |", spelling(&name));
+    let cells = table.lines().find_map(|line| line.strip_prefix(&start))?;
+    cells.split_terminator('|').map(|cell| cell.trim().parse().ok()).collect()
+}
+
+const INSTRUCTIONS: &str = "instructions for each pair";
+
 pub fn instructions(libraries: &Libraries, names: &[Name]) -> Result<()> {
     let workloads = [Workload::Hot, Workload::Mixed, Workload::Large];
-    header("instructions for each pair", workloads.iter().map(spelling));
-    let mut within_budget = true;
+    header(INSTRUCTIONS, workloads.iter().map(spelling));
+    let mut risen = Vec::new();
     for name in or_all(names, |_| false) {
         let count = |workload: &Workload| {
             instructions_per_pair(&arguments(libraries, name, workload.job()), 100_000)
         };
         let counts = workloads.iter().map(count).collect::<Result<Vec<_>>>()?;
-        row(spelling(&name), counts.iter().map(|count| format!("{count:.0}")));
-        within_budget &= match name {
-            Name::ArenaHandle | Name::BucketHandle | Name::BuddyHandle => counts[0] <= 160.0,
-            Name::ArenaKey | Name::BucketKey => counts[0] <= 210.0,
-            _ => true,
+        row(format!("`{}`", spelling(&name)), counts.iter().map(|count| format!("{count:.0}")));
+        let holds = |known: Vec<f64>| {
+            known.len() == counts.len()
+                && counts.iter().zip(known).all(|(now, known)| *now <= 1.05 * known)
         };
+        risen.extend(
+            (name.is_ours() && !documented(name).is_some_and(holds)).then(|| spelling(&name)),
+        );
     }
-    ensure!(
-        within_budget,
-        "a hot pair takes more than 160 instructions through a handle, or 210 with a key"
-    );
+    ensure!(risen.is_empty(), "more than 5% above docs/performance.md: {}", risen.join(", "));
     Ok(())
 }
 
 pub fn scaling(libraries: &Libraries, runs: usize) -> Result<()> {
-    let names = [
-        Name::ArenaHandle,
-        Name::ArenaKey,
-        Name::BucketHandle,
-        Name::Jemalloc,
-        Name::Mimalloc,
-        Name::UmfTuned,
-    ];
-    header("threads; ns for each pair", names.iter().map(spelling));
-    for threads in [1, 2, 4, 8, 12, 16] {
-        let pairs = |name: Name| if name.is_umf() { 50_000 } else { 1_000_000 };
-        let run = |&name: &Name| {
-            run_in_new_process(
-                libraries,
-                name,
-                Job { workload: Workload::Mixed, threads, pairs: pairs(name) },
-            )
-        };
-        row(
-            threads,
-            interleave(runs, &names, run)?
-                .iter()
-                .map(|samples| Spread::of(samples.iter().map(|sample| sample.nanos))),
-        );
+    use Name::*;
+    let names = [ArenaKey, ArenaStream, BucketTuned, Jemalloc, Mimalloc, UmfTuned];
+    for workload in [Workload::Mixed, Workload::Large] {
+        let title = format!("threads; ns for each pair of {}", spelling(&workload));
+        header(&title, names.iter().map(spelling));
+        for threads in [1, 4, 16] {
+            let run = |&name: &Name| {
+                let is_slow = name.is_umf() || (workload == Workload::Large && name != ArenaKey);
+                let pairs = if is_slow { 50_000 } else { workload.job().pairs };
+                run_in_new_process(libraries, name, Job { threads, pairs, ..workload.job() })
+            };
+            let times =
+                |samples: &Vec<Sample>| Spread::of(samples.iter().map(|sample| sample.nanos));
+            row(threads, interleave(runs, &names, run)?.iter().map(times));
+        }
     }
     Ok(())
 }

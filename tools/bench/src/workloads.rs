@@ -47,7 +47,7 @@ impl Workload {
             Self::Large | Self::LookupSlabs => 200_000,
             _ => 1_000_000,
         };
-        Job { workload: self, threads: if self == Self::Threads { 2 } else { 1 }, pairs }
+        Job { workload: self, threads: if self == Self::Threads { 2 } else { 1 }, pairs, seed: 0 }
     }
 }
 
@@ -56,6 +56,7 @@ pub struct Job {
     pub workload: Workload,
     pub threads: usize,
     pub pairs: usize,
+    pub seed: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -88,8 +89,9 @@ impl Job {
         live: usize,
         bits: std::ops::Range<u32>,
     ) -> Sample {
-        let scripts: Vec<_> =
-            (0..self.threads).map(|seed| Script::new(seed as u64, live, bits.clone())).collect();
+        let scripts: Vec<_> = (0..self.threads as u64)
+            .map(|thread| Script::new(64 * self.seed + thread, live, bits.clone()))
+            .collect();
         let start = Barrier::new(self.threads);
         let run = |script: &Script| {
             let mut blocks: Vec<_> =

@@ -5,45 +5,93 @@ use std::collections::BTreeSet;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use subpool::{Extent, RegionSnapshot};
 
-use crate::args::ReplayArgs;
-use crate::log::Log;
-use crate::replay::{Run, Sample};
-use crate::report::{self, COLUMNS, bytes, count};
+use crate::advice::{Input, Trial};
+use crate::replay::{Picture, Run, Sample};
+use crate::report::{self, Advice, COLUMNS, bytes, count};
 
 const WIDTH: f64 = 1000.0;
 
-pub fn page(args: &ReplayArgs, log: &Log, runs: &[Run]) -> String {
-    let name = args.log.file_name().unwrap_or_default().to_string_lossy();
-    // One scale for all, so that the strategies can be compared by eye.
-    let most = runs.iter().map(|run| run.peak_reserved).max().unwrap_or(0).max(1);
+pub fn page(inputs: &[Input], trials: &[Trial], advice: &Advice) -> String {
+    let mut names: Vec<_> = inputs.iter().map(|input| input.name.as_str()).collect();
+    names.dedup();
     let page = html! {
         (DOCTYPE)
         html lang="en" {
             head {
                 meta charset="utf-8";
                 meta name="viewport" content="width=device-width, initial-scale=1";
-                title { (name) " - subpool replay" }
+                title { (names.join(", ")) " - subpool" }
                 style { (PreEscaped(include_str!("page.css"))) }
             }
             body {
-                h1 { (name) }
-                p { (report::summary(log)) @if let Some(note) = report::skipped_rows(log) { "; " (note) } "." }
-                .table { table {
-                    tr { @for column in COLUMNS { th { (column) } } }
-                    @for run in runs { tr { @for cell in report::row(run) { td { (cell) } } } }
-                } }
-                @for run in runs {
-                    h2 { (run.strategy) }
-                    @if let Some(error) = &run.error { p.failure { (error) } }
-                    div { span.swatch.live {} "live" span.swatch.idle {} "reserved, but not live" }
-                    h3 { "Bytes over time" }
-                    (chart(&run.samples, log.events.len(), most))
-                    (map(&run.regions, most))
+                h1 { (names.join(", ")) }
+                section.advice {
+                    h2 { "Recommendation" }
+                    p { (advice.sentences.join(" ").replace('`', "")) }
+                    @for (place, text) in &advice.snippets { h3 { (place.replace('`', "")) } pre { (text) } }
+                }
+                @for (index, input) in inputs.iter().enumerate() {
+                    @if names.len() > 1 { h2 { (input.name) } }
+                    (section(input, index, trials, advice))
                 }
             }
         }
     };
     page.into_string()
+}
+
+fn section(input: &Input, log: usize, trials: &[Trial], advice: &Advice) -> Markup {
+    let drawn = || {
+        trials.iter().filter_map(|trial| {
+            Some((&trial.candidate, &trial.runs[log], trial.runs[log].picture.as_ref()?))
+        })
+    };
+    // One scale for all, so that the strategies can be compared by eye.
+    let most = drawn().map(|(_, run, _)| run.peak_reserved).max().unwrap_or(0).max(1);
+    html! {
+        p { (report::summary(&input.log)) @for warning in report::warnings(&input.log) { "; " (warning) } "." }
+        .table { table {
+            tr { @for column in COLUMNS { th { (column) } } }
+            @for index in 0..trials.len() {
+                tr.chosen[advice.chosen == Some(index)] {
+                    @for cell in report::row(trials, index, log, advice.is_of_search.then_some(advice)) { td { (cell) } }
+                }
+            }
+        } }
+        @for (candidate, run, picture) in drawn() {
+            h2 { (candidate.strategy.name()) " " small { (candidate.flags().join(" ")) } }
+            @if let Some(error) = &run.error { p.failure { (error) } }
+            (excess(run, picture))
+            div { span.swatch.live {} "live" span.swatch.idle {} "reserved, but not live" }
+            h3 { "Bytes over time" }
+            (chart(&picture.samples, input.log.calls, most))
+            (map(&picture.regions, most))
+        }
+    }
+}
+
+/// Where the bytes above the live ones were.
+fn excess(run: &Run, Picture { stats, live, .. }: &Picture) -> Markup {
+    let parts = [
+        ("rounding", stats.used.saturating_sub(*live), "blocks are larger than was asked for"),
+        ("holes", stats.idle.heaps + stats.idle.backing, "between blocks, and regions with none"),
+        ("caches", stats.idle.caches + stats.idle.deferred, "free blocks in slabs"),
+        ("pending", stats.pending, "freed on a stream, and not yet seen complete"),
+        (
+            "at another time",
+            run.peak_reserved.saturating_sub(stats.reserved),
+            "reserved bytes peaked higher than this",
+        ),
+    ];
+    let total: usize = parts.iter().map(|(_, size, _)| size).sum();
+    html! {
+        h3 { "At the peak, " (bytes(total)) " above the live bytes went to" }
+        .table { table.excess {
+            @for (name, size, meaning) in parts {
+                tr { td { (name) } td { (bytes(size)) } td { meter value=(size) max=(total.max(1)) {} } td { (meaning) } }
+            }
+        } }
+    }
 }
 
 fn chart(samples: &[Sample], events: usize, most: usize) -> Markup {

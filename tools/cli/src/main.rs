@@ -1,12 +1,19 @@
 //! The `subpool` command.
 
+mod advice;
 mod args;
 mod backend;
 mod devices;
 mod html;
 mod log;
+mod memory;
+mod player;
 mod replay;
 mod report;
+mod search;
+mod settings;
+mod shadow;
+mod streams;
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -17,9 +24,11 @@ use anyhow::{Context, Result};
 use clap::Parser;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use args::{Cli, Command, ReplayArgs};
+use advice::{Input, Trial};
+use args::{Cli, Command, ProviderChoice, ReplayArgs, Scene, TuneArgs};
 use backend::Backend;
-use log::Log;
+use report::Advice;
+use settings::{Candidate, Strategy};
 
 const ALLOCATION_FAILED: u8 = 1;
 const BAD_INPUT: u8 = 2;
@@ -27,67 +36,132 @@ const BAD_INPUT: u8 = 2;
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Replay(args) => replay(&args),
-        Command::Devices => devices::list(&mut io::stdout()).map(|()| ExitCode::SUCCESS),
+        Command::Tune(args) => tune(&args),
+        Command::Devices => devices::list(&mut io::stdout()).map(|()| true),
     };
-    result.unwrap_or_else(|error| {
+    match result {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ALLOCATION_FAILED.into(),
         // The reader of our output has seen enough.
-        if error
-            .downcast_ref::<io::Error>()
-            .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+        Err(error)
+            if error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
         {
-            return ExitCode::SUCCESS;
+            ExitCode::SUCCESS
         }
-        eprintln!("subpool: {error:#}");
-        ExitCode::from(BAD_INPUT)
-    })
+        Err(error) => {
+            eprintln!("subpool: {error:#}");
+            BAD_INPUT.into()
+        }
+    }
 }
 
-fn replay(args: &ReplayArgs) -> Result<ExitCode> {
-    let backend = Backend::open(args)?;
-    let log = read(&args.log).with_context(|| args.log.display().to_string())?;
-    if let Some(note) = report::skipped_rows(&log) {
-        eprintln!("subpool: {note}");
-    }
-    let mut runs = Vec::new();
-    for strategy in args.strategy.expand() {
-        let progress = progress(log.events.len() as u64, strategy.name);
-        let run = replay::run(&log, &strategy, &backend, args, &progress)?;
-        progress.finish_and_clear();
-        if let Some(failure) = &run.error {
-            eprintln!("subpool: {}: {failure}", run.strategy);
+/// Returns whether every allocation has succeeded.
+fn replay(args: &ReplayArgs) -> Result<bool> {
+    let strategies = args.strategy.expand();
+    args.settings.check(strategies)?;
+    let (backend, inputs) =
+        (Backend::open(args.provider, &args.scene)?, read(&args.log, &args.scene)?);
+    let trial = |&strategy| Trial {
+        candidate: Candidate { strategy, settings: args.settings.clone() },
+        runs: Vec::new(),
+    };
+    let mut trials: Vec<_> = strategies.iter().map(trial).collect();
+    for Input { log, .. } in &inputs {
+        for Trial { candidate, runs } in &mut trials {
+            let progress = progress(log.events.len() as u64, candidate.strategy.name());
+            let run = replay::run(log, candidate, &backend, args.output.html.is_some(), &progress);
+            progress.finish_and_clear();
+            let run = run.context(candidate.strategy.name())?;
+            if let Some(failure) = &run.error {
+                eprintln!("subpool: {}: {failure}", candidate.strategy.name());
+            }
+            if args.output.json {
+                writeln!(io::stdout(), "{}", serde_json::to_string(&run)?)?;
+            }
+            runs.push(run);
         }
-        if args.json {
-            writeln!(io::stdout(), "{}", serde_json::to_string(&run)?)?;
-        }
-        runs.push(run);
     }
-    if let Some(path) = &args.html {
-        let page = html::page(args, &log, &runs);
-        std::fs::write(path, page).with_context(|| format!("cannot write {}", path.display()))?;
+    if let Some(path) = &args.output.html {
+        let advice = Advice::of_replay(&trials, &args.scene);
+        write_page(path, html::page(&inputs, &trials, &advice))?;
     }
-    if !args.json {
-        write!(io::stdout(), "{}", report::table(&log, &runs))?;
+    if !args.output.json {
+        write!(io::stdout(), "{}", report::tables(&inputs, &trials, None))?;
     }
-    Ok(if runs.iter().all(|run| run.error.is_none()) {
-        ExitCode::SUCCESS
-    } else {
-        ALLOCATION_FAILED.into()
-    })
+    Ok(trials.iter().all(Trial::is_complete))
 }
 
-fn read(path: &Path) -> Result<Log> {
-    if path == Path::new("-") {
-        return Log::read(io::stdin().lock());
-    }
-    let file = File::open(path)?;
-    let size = file.metadata()?.len();
-    if size > log::MAX_BYTES {
-        return Err(log::too_large().into());
-    }
-    let progress = progress(size, "reading");
-    let log = Log::read(progress.wrap_read(file));
+/// Returns whether anything fits.
+fn tune(args: &TuneArgs) -> Result<bool> {
+    let backend = Backend::open(ProviderChoice::Simulated, &args.scene)?;
+    let inputs =
+        args.logs.iter().map(|path| read(path, &args.scene)).collect::<Result<Vec<_>>>()?;
+    let inputs: Vec<_> = inputs.into_iter().flatten().collect();
+    let progress = progress(0, "tuning");
+    let trials = search::search(&inputs, &backend, &progress);
     progress.finish_and_clear();
-    log
+
+    let trials = trials?;
+    let (tried, chosen, front) = (trials.len(), advice::choose(&trials), advice::front(&trials));
+    let is_shown = |index: usize| {
+        index < Strategy::ALL.len() || front.contains(&index) || chosen == Some(index)
+    };
+    let mut trials: Vec<_> = trials
+        .into_iter()
+        .enumerate()
+        .filter_map(|(index, trial)| is_shown(index).then_some(trial))
+        .collect();
+    trials[Strategy::ALL.len()..]
+        .sort_by(|one, other| one.footprint().total_cmp(&other.footprint()));
+    let advice = Advice::of_search(&trials, &args.scene, tried);
+    if let Some(path) = &args.output.html {
+        for (index, Trial { candidate, runs }) in trials.iter_mut().enumerate() {
+            if advice.chosen == Some(index) || index == Strategy::Arena as usize {
+                let draw = |input: &Input| {
+                    replay::run(&input.log, candidate, &backend, true, &ProgressBar::hidden())
+                };
+                *runs = inputs.iter().map(draw).collect::<Result<_>>()?;
+            }
+        }
+        write_page(path, html::page(&inputs, &trials, &advice))?;
+    }
+    match args.output.json {
+        true => write!(io::stdout(), "{}", report::json_rows(&inputs, &trials, advice.chosen)?)?,
+        false => {
+            write!(io::stdout(), "{}\n{advice}", report::tables(&inputs, &trials, Some(&advice)))?
+        }
+    }
+    Ok(chosen.is_some())
+}
+
+fn write_page(path: &Path, page: String) -> Result<()> {
+    std::fs::write(path, page).with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Reads the logs in a file, and prints their warnings.
+fn read(path: &Path, scene: &Scene) -> Result<Vec<Input>> {
+    let from_file = || {
+        let file = File::open(path)?;
+        let size = file.metadata()?.len();
+        if size > log::MAX_BYTES {
+            return Err(log::too_large().into());
+        }
+        let progress = progress(size, "reading");
+        let logs = log::read(progress.wrap_read(file), scene.stream_2);
+        progress.finish_and_clear();
+        logs
+    };
+    let logs = if path == Path::new("-") {
+        log::read(io::stdin().lock(), scene.stream_2)
+    } else {
+        from_file()
+    };
+    let logs = logs.with_context(|| path.display().to_string())?;
+    logs.iter().flat_map(report::warnings).for_each(|warning| eprintln!("subpool: {warning}"));
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    Ok(logs.into_iter().map(|log| Input { name: name.to_string(), log }).collect())
 }
 
 /// A bar on standard error, if that is a terminal.

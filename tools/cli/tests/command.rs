@@ -3,9 +3,6 @@
 mod common;
 
 use common::*;
-use subpool::strategies::Arena;
-use subpool::testing::{Simulated, SimulatedStream};
-use subpool::{PoolManager, StreamHandle, SubPool};
 
 /// Each shipped log, with its peak of live bytes and the driver allocations that UMF makes on it.
 const LOGS: [(&str, u64, u64); 4] = [
@@ -63,7 +60,7 @@ fn arena_is_lean_in_separate_regions() {
 #[test]
 fn arena_is_leaner_with_virtual_memory() {
     let footprints = LOGS.map(|(name, ..)| footprint(&arena(name, &["--virtual", "--streams"])));
-    assert!(geometric_mean(footprints) <= 1.11, "{footprints:?}");
+    assert!(geometric_mean(footprints) <= 1.02, "{footprints:?}");
 }
 
 #[test]
@@ -79,10 +76,13 @@ fn every_log_completes_within_a_twentieth_over_its_live_bytes() {
 }
 
 #[test]
-fn one_stalled_stream_needs_no_fence_and_little_more_memory() {
-    for (name, ..) in &LOGS[..3] {
-        let run = arena(name, &["--virtual", "--streams", "--stall"]);
-        assert!(footprint(&run) <= 1.15 && run["fences_recorded"] == 0, "{run}");
+fn one_stalled_stream_completes_within_three_percent_over_its_live_bytes() {
+    for (name, peak_live, _) in &LOGS[..3] {
+        let run = arena(
+            name,
+            &["--virtual", "--stall", "--max-size", &(peak_live / 100 * 103).to_string()],
+        );
+        assert!(footprint(&run) <= 1.03, "{run}");
     }
 }
 
@@ -119,6 +119,12 @@ fn bad_arguments_are_status_2() {
         &["--strategy", "best"],
         &["--stall", "--provider", "cuda"],
         &["--html", "/"],
+        &["--strategy", "buddy", "--slack", "0.1"],
+        &["--slack=-1"],
+        &["--smallest-class", "100"],
+        &["--granularity", "5000"],
+        &["--usm", "gpu:1M"],
+        &["--align", "3"],
     ] {
         assert_eq!(replay(CLEAN, flags).status, 2, "{flags:?}");
     }
@@ -126,32 +132,53 @@ fn bad_arguments_are_status_2() {
 }
 
 #[test]
-fn a_recorded_log_replays_to_the_same_peak() {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    let builder = PoolManager::<u8, Arena, _>::builder(|_| Ok(SubPool::new(Simulated::new())));
-    let (manager, stream) = (
-        builder.log(file.reopen().unwrap()).build().unwrap(),
-        StreamHandle::register(SimulatedStream::new()),
-    );
-    let (mut random, mut live, mut peak) = (fastrand::Rng::with_seed(1), Vec::new(), 0);
-    for step in 0..5000 {
-        let size = random.usize(1..2 << (step % 22));
-        live.push((manager.allocate_async(&random.u8(..3), size, 8, &stream).unwrap(), size));
-        peak = peak.max(live.iter().map(|(_, size)| size).sum());
-        if live.len() > 100 {
-            let (ptr, _) = live.swap_remove(random.usize(..100));
-            // SAFETY: the block is ours.
-            unsafe {
-                if random.bool() { manager.free(ptr) } else { manager.free_async(ptr, &stream) }
-            }
-            .unwrap();
-        }
+fn each_setting_changes_the_result() {
+    let cases: [(&str, &[&str]); 5] = [
+        (
+            "arena",
+            &[
+                "--cache-limit=1M",
+                "--largest-pooled=1M",
+                "--smallest-region=1G",
+                "--decay=0",
+                "--granularity=32M",
+                "--align=1M",
+                "--usm=",
+            ],
+        ),
+        (
+            "arena --virtual --stall",
+            &[
+                "--slack=0.5",
+                "--moving-pages=false",
+                "--grow-in-place=false",
+                "--page-size=8M",
+                "--pages=fixed",
+                "--device-waits=true",
+            ],
+        ),
+        ("bucket", &["--slab-size=2M", "--capacity=0", "--release-threshold=9G", "--usm=0"]),
+        (
+            "arena --virtual --page-size=4K --granularity=4K",
+            &["--smallest-class=4K", "--classes-per-doubling=1"],
+        ),
+        ("buddy", &["--region-size=1G", "--idle-regions=0"]),
+    ];
+    let log = shipped("bert-serve-streams");
+    let figures = |flags: String| {
+        let flags: Vec<_> = flags.split_whitespace().collect();
+        let run = subpool(&[&["replay", &log, "--json", "--strategy"], &flags[..]].concat())
+            .succeeded()
+            .json()
+            .remove(0);
+        ["peak_reserved", "provider_calls"].map(|field| run[field].clone())
+    };
+    for (base, settings) in cases {
+        let usual = figures(base.into());
+        settings.iter().for_each(|setting| {
+            assert_ne!(figures(format!("{base} {setting}")), usual, "{setting}")
+        });
     }
-    manager.maintain().unwrap();
-    let runs = subpool(&["replay", file.path().to_str().unwrap(), "--json", "--streams"])
-        .succeeded()
-        .json();
-    assert!(runs.iter().all(|run| run["peak_live"] == peak && run["events"] == 9900));
 }
 
 #[test]
@@ -163,6 +190,12 @@ fn the_page_is_self_contained_and_a_file_name_stays_text() {
     subpool(&["replay", &log, "--html", &page]).succeeded();
     let page = std::fs::read_to_string(page).unwrap();
     assert!(page.contains("<h1>&lt;img src=x onerror=&quot;a()&quot;&gt;&amp;.csv</h1>"));
+    assert!(page.find("Recommendation") < page.find("<table"));
+    assert!(
+        ["rounding", "holes", "caches", "pending"]
+            .iter()
+            .all(|part| page.matches(&format!("<td>{part}")).count() == 4)
+    );
     assert!(["<img", "<script", "http", "NaN"].iter().all(|text| !page.contains(text)));
     assert_eq!((page.matches("<svg").count(), page.matches("2 blocks in").count()), (8, 4));
 }

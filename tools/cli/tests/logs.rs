@@ -46,6 +46,8 @@ fn every_shape_gives_the_clean_files_result() {
         CLEAN.replacen("0x10", "16", 2).replace("0x0\n", "(nil)\n").replacen("0x7f00", "32512", 1),
         CLEAN.replace("1024", "1024.0").replace("2097152", "\"2,097,152\""),
         CLEAN.replace("free,0x7f00,1024", "free,0x7f00,"),
+        CLEAN.split_once('\n').unwrap().1.into(),
+        CLEAN.replace("free", "deallocate"),
         CLEAN.replace("1,00:00:00.000030", "Thread,Time,Action,Pointer,Size,Stream\n1,0"),
     ];
     for text in texts {
@@ -99,7 +101,10 @@ fn bad_or_ambiguous_input_is_refused_with_its_line_and_cause() {
             CLEAN.replacen("0x9a00", "0x7f00", 1),
             "line 3: 0x7f00 is allocated again, but its block from line 2",
         ),
-        (CLEAN[..CLEAN.len() - 8].into(), "line 6: the row has 5 fields, but the header has 6"),
+        (
+            format!("{}\n", &CLEAN[..CLEAN.len() - 8]),
+            "line 6: the row has 5 fields, but the header has 6",
+        ),
         (size("1,024"), "line 5: the row has 7 fields"),
         (size("-5"), "line 5: the size `-5` is not a whole number"),
         (size("2.5"), "line 5: the size `2.5` is not a whole number"),
@@ -128,4 +133,97 @@ fn a_file_past_the_limit_is_refused_unread() {
     let file = tempfile::NamedTempFile::new().unwrap();
     file.as_file().set_len(3 << 30).unwrap();
     subpool(&["replay", file.path().to_str().unwrap()]).refused("larger than the limit of 2 GiB");
+}
+
+#[test]
+fn a_log_that_is_cut_anywhere_in_its_last_row_replays_the_rows_before() {
+    let (whole, last) = CLEAN.trim_end().rsplit_once('\n').unwrap();
+    let expected = result(whole);
+    for end in 1..last.len() {
+        let log = format!("{whole}\n{}", &last[..end]);
+        assert_eq!(result(&log), expected, "{log}");
+        assert!(replay(log, &FLAGS).stderr.contains("line 6, the last, is cut short"));
+    }
+}
+
+#[test]
+fn lines_of_another_program_are_counted_unless_they_are_most() {
+    let noise = "[worker 3] step 12 done\nloss 0.5, lr 1e-4, a, b, c, d\n";
+    let log = CLEAN.replace("1,00:00:00.000020", &format!("{noise}1,0"));
+    assert_eq!(result(&log), result(CLEAN));
+    assert!(replay(log, &FLAGS).stderr.contains("lines that are no part of the log (2)"));
+    replay(format!("{CLEAN}{}", noise.repeat(3)), &FLAGS).refused("6 lines are something else");
+    let open_quote = CLEAN.replace("1,00:00:00.000020", "\"so it begins\n1,0");
+    replay(open_quote, &FLAGS).refused("a quote is left open");
+}
+
+#[test]
+fn stream_2_is_one_for_each_thread_but_in_our_own_logs() {
+    let streams = |first: usize, hour: &str, flags: &[&str]| {
+        let row =
+            |thread| format!("{thread},{hour}:00:00.000001,allocate,{:#x},256,0x2\n", thread << 12);
+        let output = replay((first..first + 5).map(row).collect::<String>(), flags).succeeded();
+        (
+            output.stdout.split(' ').nth(3).unwrap().parse::<usize>().unwrap(),
+            output.stderr.contains("--stream-2"),
+        )
+    };
+    assert_eq!(streams(48_211, "00", &[]), (5, false));
+    assert_eq!(streams(7, "14", &[]), (5, true));
+    assert_eq!(streams(1, "00", &[]), (1, true));
+    assert_eq!(streams(1, "00", &["--stream-2", "per-thread"]), (5, false));
+    assert_eq!(streams(48_211, "14", &["--stream-2", "one"]), (1, false));
+}
+
+#[test]
+fn a_table_of_lifetimes_replays_in_time_order() {
+    let table =
+        "id,lower,upper,size\nlate,10,30,4000\nearly,0,10,3000\nlong,5,30,500\nnever,7,7,99999\n";
+    let output = replay(table, &FLAGS).succeeded();
+    assert_eq!(
+        (&output.json()[0]["events"], &output.json()[0]["peak_live"]),
+        (&6.into(), &4500.into())
+    );
+    assert!(output.stderr.contains("end when they begin are not replayed (1)"));
+    replay(table.replace("5,30", "31,30"), &FLAGS).refused("line 4: the buffer ends at 30");
+    replay(table.replace("upper", "end"), &FLAGS).refused("the header has no column upper");
+}
+
+/// The figures are those that `torch.cuda.memory_stats` gave for the same run, on an H100.
+#[test]
+fn a_pytorch_snapshot_replays_beside_what_pytorch_reserved() {
+    let snapshot = include_bytes!("stored/snapshot.pickle.gz");
+    let run = replay(snapshot, &FLAGS).succeeded().json().remove(0);
+    assert_eq!(
+        ["device", "peak_live", "pytorch_peak_reserved"].map(|field| &run[field]),
+        [0, 340_852_776, 455_081_984]
+    );
+    assert!(replay(snapshot, &[]).stdout.contains("PyTorch reserved 434.00 MiB"));
+}
+
+#[test]
+fn a_pickle_is_only_ever_data() {
+    let entry = "]}(Vaction\nValloc\nVaddr\nK\x01Vsize\nK\x08Vstream\nK\x00ua";
+    let pickle = |body: &str| [b"\x80\x02", body.as_bytes()].concat();
+    let runs = replay(pickle(&format!("}}Vdevice_traces\n({entry}p0\n]g0\nls.")), &FLAGS)
+        .succeeded()
+        .json();
+    assert!(runs.iter().map(|run| &run["device"]).eq(&[0, 2].map(serde_json::Value::from)));
+
+    replay(pickle("cos\nsystem\n(Vexit 3\ntR."), &FLAGS).refused("no PyTorch memory snapshot");
+    replay(pickle("}Vdevice_traces\n]]as."), &FLAGS).refused("_record_memory_history");
+    replay(pickle("}Vdevice_traces\n]"), &FLAGS).refused("cut short");
+    let deep = format!("{}{}.", "]".repeat(100_000), "a".repeat(99_999));
+    replay(pickle(&deep), &FLAGS).refused("the pickle is");
+    let repeating =
+        format!("}}Vdevice_traces\n(({}lp0\n{}ls.", "N".repeat(9000), "g0\n".repeat(9000));
+    replay(pickle(&repeating), &FLAGS).refused("more items than it has bytes");
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_log_too_large_for_memory_is_status_2() {
+    let endless = "ulimit -v 150000; (echo Action,Pointer,Size; yes 'allocate,1,8\nfree,1,8') | \"$0\" replay -";
+    let mut shell = std::process::Command::new("sh");
+    Output::of(shell.args(["-c", endless, env!("CARGO_BIN_EXE_subpool")])).refused("out of memory");
 }

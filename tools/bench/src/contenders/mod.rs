@@ -1,5 +1,6 @@
 //! The allocators that are compared.
 
+mod c;
 mod others;
 mod ours;
 mod umf;
@@ -9,10 +10,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
-use subpool::strategies::{Arena, Bucket, Buddy};
+use subpool::strategies::{Arena, ArenaConfig, Bucket, BucketConfig, Buddy};
 
 use crate::workloads::{Job, Sample, Workload};
-use ours::{Handle, Keyed, Owned};
+use ours::{Handle, Keyed, Owned, Streamed};
 use umf::{Flavour, Umf};
 
 /// What every block is asked to be aligned to.
@@ -61,11 +62,16 @@ pub struct Libraries {
     /// Our plug-in for it
     #[arg(long, global = true, default_value = "libsubpool_umf.so")]
     plugin: PathBuf,
+    /// Our C library
+    #[arg(long, global = true, default_value = "libsubpool.so")]
+    library: PathBuf,
 }
 
 impl Libraries {
-    pub fn arguments(&self) -> [OsString; 4] {
-        ["--umf".into(), self.umf.clone().into(), "--plugin".into(), self.plugin.clone().into()]
+    pub fn arguments(&self) -> Vec<OsString> {
+        let paths =
+            [("--umf", &self.umf), ("--plugin", &self.plugin), ("--library", &self.library)];
+        paths.into_iter().flat_map(|(flag, path)| [flag.into(), path.into()]).collect()
     }
 }
 
@@ -76,9 +82,13 @@ pub enum Name {
     ArenaHandle,
     ArenaKey,
     ArenaBlock,
+    ArenaC,
     ArenaInUmf,
+    ArenaStream,
+    ArenaUnparked,
     BucketHandle,
     BucketKey,
+    BucketTuned,
     BucketInUmf,
     BuddyHandle,
     Jemalloc,
@@ -90,6 +100,14 @@ pub enum Name {
 impl Name {
     pub fn is_umf(self) -> bool {
         matches!(self, Self::Umf | Self::UmfTuned)
+    }
+
+    pub fn is_ours(self) -> bool {
+        !self.is_umf()
+            && !matches!(
+                self,
+                Self::Jemalloc | Self::Mimalloc | Self::System | Self::OffsetAllocator
+            )
     }
 
     pub fn takes_part_in(self, workload: Workload) -> bool {
@@ -112,14 +130,31 @@ impl Name {
             Self::ArenaInUmf => {
                 run(job, Umf::new(libraries, Flavour::Plugin("subpoolArenaPoolOps"))?)
             }
+            Self::ArenaC => run(job, c::ThroughC::new(&libraries.library)?),
+            Self::ArenaStream => run(job, Streamed(Keyed::new()?)),
+            Self::ArenaUnparked => {
+                run(job, Handle::<Arena>::with(ArenaConfig::default().parking(false))?)
+            }
+            Self::BucketTuned => run(
+                job,
+                Handle::<Bucket>::with(
+                    BucketConfig::default().largest_pooled(64 << 20).capacity(1024),
+                )?,
+            ),
             Self::BucketHandle => run(job, Handle::<Bucket>::new()?),
             Self::BucketKey => run(job, Keyed::<Bucket>::new()?),
             Self::BucketInUmf => {
                 run(job, Umf::new(libraries, Flavour::Plugin("subpoolBucketPoolOps"))?)
             }
             Self::BuddyHandle => run(job, Handle::<Buddy>::new()?),
+            #[cfg(feature = "peers")]
             Self::Jemalloc => run(job, others::Jemalloc),
+            #[cfg(feature = "peers")]
             Self::Mimalloc => run(job, others::Mimalloc),
+            #[cfg(not(feature = "peers"))]
+            Self::Jemalloc | Self::Mimalloc => {
+                anyhow::bail!("it was built without the feature `peers`")
+            }
             Self::System => run(job, others::System),
             Self::OffsetAllocator => run(job, others::Offsets::new(job.workload)),
         })

@@ -30,7 +30,9 @@ macro_rules! c_allocator {
     };
 }
 
+#[cfg(feature = "peers")]
 c_allocator!(Jemalloc, tikv_jemalloc_sys::malloc, tikv_jemalloc_sys::free);
+#[cfg(feature = "peers")]
 c_allocator!(Mimalloc, libmimalloc_sys::mi_malloc, libmimalloc_sys::mi_free);
 c_allocator!(System, libc::malloc, libc::free);
 

@@ -1,12 +1,15 @@
-//! subpool over the host provider, with default settings, called in its three ways.
+//! subpool over the host provider, called in each of its ways.
 
 use std::hint::black_box;
 use std::ptr::NonNull;
+use std::sync::Mutex;
 
 use anyhow::Result;
 use subpool::providers::Host;
+use subpool::strategies::Arena;
+use subpool::testing::SimulatedStream;
 use subpool::usm::UsmKey;
-use subpool::{Block, DeviceId, PoolManager, Strategy, SubPool, SubPoolHandle};
+use subpool::{Block, DeviceId, PoolManager, Strategy, StreamHandle, SubPool, SubPoolHandle};
 
 use super::{ALIGN, Contender, Pointer};
 
@@ -17,7 +20,18 @@ pub struct Keyed<S>(PoolManager<UsmKey, S, Host>);
 
 impl<S: Strategy> Keyed<S> {
     pub fn new() -> Result<Self> {
-        Ok(Self(PoolManager::builder(|_| Ok(SubPool::new(Host::new()))).build()?))
+        Self::with(S::Config::default())
+    }
+
+    pub fn with(config: S::Config) -> Result<Self> {
+        let config = Mutex::new(Some(config));
+        let once = move || config.lock().ok()?.take();
+        Ok(Self(
+            PoolManager::builder(move |_| {
+                Ok(SubPool::with(once().expect("there is one key"), Host::new()))
+            })
+            .build()?,
+        ))
     }
 }
 
@@ -46,7 +60,11 @@ pub struct Handle<S>(Keyed<S>, SubPoolHandle);
 
 impl<S: Strategy> Handle<S> {
     pub fn new() -> Result<Self> {
-        let keyed = Keyed::new()?;
+        Self::with(S::Config::default())
+    }
+
+    pub fn with(config: S::Config) -> Result<Self> {
+        let keyed = Keyed::with(config)?;
         let handle = keyed.0.sub_pool(&KEY)?;
         Ok(Self(keyed, handle))
     }
@@ -93,6 +111,34 @@ impl<S: Strategy> Contender for Owned<S> {
     #[inline]
     fn free(&self, block: Block) {
         drop(block);
+    }
+
+    fn peak_reserved(&self) -> Option<usize> {
+        self.0.peak_reserved()
+    }
+}
+
+/// With a key, in the order of a stream that each thread has to itself.
+pub struct Streamed(pub Keyed<Arena>);
+
+thread_local!(static STREAM: StreamHandle = StreamHandle::register(SimulatedStream::new()));
+
+impl Contender for Streamed {
+    type Block = Pointer;
+
+    #[inline]
+    fn allocate(&self, size: usize) -> Pointer {
+        let ptr =
+            STREAM.with(|stream| self.0.0.allocate_async(black_box(&KEY), size, ALIGN, stream));
+        Pointer(ptr.expect("there is memory").as_ptr())
+    }
+
+    #[inline]
+    fn free(&self, block: Pointer) {
+        // SAFETY: the block is ours, its pointer is not null, and no work uses it.
+        let free =
+            |stream: &_| unsafe { self.0.0.free_async(NonNull::new_unchecked(block.0), stream) };
+        STREAM.with(free).expect("the block is live");
     }
 
     fn peak_reserved(&self) -> Option<usize> {

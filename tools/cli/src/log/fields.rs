@@ -1,6 +1,8 @@
 //! The values in a row.
 
-use anyhow::{Result, anyhow, bail};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Action {
@@ -10,7 +12,7 @@ pub enum Action {
 }
 
 /// Quotes a cell for a message: cut short, and with no control characters.
-fn quoted(text: &str) -> String {
+pub fn quoted(text: &str) -> String {
     let shown: String = text.chars().take(40).flat_map(char::escape_debug).collect();
     format!("`{shown}{}`", if text.chars().nth(40).is_some() { "..." } else { "" })
 }
@@ -19,6 +21,7 @@ pub fn action(text: &str) -> Result<Action> {
     let known = [
         ("allocate", Action::Allocate),
         ("free", Action::Free),
+        ("deallocate", Action::Free),
         ("allocate failure", Action::Failure),
     ];
     let found = known.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
@@ -44,8 +47,30 @@ pub fn handle(name: &str, text: &str) -> Result<u64> {
     })
 }
 
-/// A number of bytes, perhaps as a spreadsheet has written it.
+/// An alignment's logarithm.
+pub fn align(bytes: usize) -> Result<u8> {
+    ensure!(
+        bytes.is_power_of_two() && bytes <= 1 << 30,
+        "the alignment {bytes} is not a power of two up to 1 GiB"
+    );
+    Ok(bytes.ilog2() as u8)
+}
+
+/// Hours, minutes and seconds; or only the last two, as a spreadsheet saves them.
+pub fn time(text: &str) -> Result<Duration> {
+    let add = |sum: f64, part: &str| Some(60.0 * sum + part.replace(',', ".").parse::<f64>().ok()?);
+    let seconds = text.split(':').try_fold(0.0, add).filter(|seconds| (0.0..1e9).contains(seconds));
+    seconds
+        .map(Duration::from_secs_f64)
+        .with_context(|| format!("the time {} is not like 01:02:03.456", quoted(text)))
+}
+
 pub fn size(text: &str, delimiter: u8) -> Result<usize> {
+    whole("size", text, delimiter)
+}
+
+/// A whole number, perhaps as a spreadsheet has written it.
+pub fn whole(name: &str, text: &str, delimiter: u8) -> Result<usize> {
     if let Ok(size) = text.parse() {
         return Ok(size);
     }
@@ -61,7 +86,7 @@ pub fn size(text: &str, delimiter: u8) -> Result<usize> {
     let digits = match parts.iter().all(|part| is_digits(part)) {
         true if parts.len() == 1 => text.to_owned(),
         true if is_grouped && has_zero_fraction => bail!(
-            "the size {} could be {} or {}; write it with digits only",
+            "the {name} {} could be {} or {}; write it with digits only",
             quoted(text),
             parts[0],
             parts.concat()
@@ -72,11 +97,13 @@ pub fn size(text: &str, delimiter: u8) -> Result<usize> {
         }
         _ if text.contains(['e', 'E']) && text.replace(',', ".").parse::<f64>().is_ok() => {
             bail!(
-                "the size {} may have been rounded; save the column as whole numbers",
+                "the {name} {} may have been rounded; save the column as whole numbers",
                 quoted(text)
             )
         }
-        _ => bail!("the size {} is not a whole number of bytes", quoted(text)),
+        _ => bail!("the {name} {} is not a whole number from zero up", quoted(text)),
     };
-    digits.parse().map_err(|_| anyhow!("the size {} is more than 64 bits can count", quoted(text)))
+    digits
+        .parse()
+        .map_err(|_| anyhow!("the {name} {} is more than 64 bits can count", quoted(text)))
 }

@@ -14,25 +14,34 @@ pub fn too_large() -> io::Error {
     io::Error::other("the log is larger than the limit of 2 GiB; split it")
 }
 
+pub fn damaged(error: io::Error) -> io::Error {
+    io::Error::other(format!("the file is cut short or damaged: {error}"))
+}
+
+/// Unpacks gzip, and passes on anything else.
+pub fn unpack<'a>(input: impl Read + 'a) -> io::Result<Box<dyn BufRead + 'a>> {
+    let mut input = BufReader::new(input);
+    let is_gzip = input.fill_buf()?.first() == Some(&0x1f);
+    Ok(if is_gzip { Box::new(BufReader::new(MultiGzDecoder::new(input))) } else { Box::new(input) })
+}
+
 pub struct Text<'a> {
     inner: Box<dyn Read + 'a>,
     total: u64,
     since_row: usize,
     /// The last byte, as it was in the file.
     last: u8,
+    /// Whether the text has ended, and its last line had no line end.
+    pub is_unfinished: bool,
 }
 
 impl<'a> Text<'a> {
-    /// Unpacks gzip, and decodes UTF-8 or UTF-16 by its byte-order mark.
-    pub fn new(input: impl Read + 'a) -> io::Result<Self> {
-        let mut input = BufReader::new(input);
-        let is_gzip = input.fill_buf()?.first() == Some(&0x1f);
-        let bytes: Box<dyn Read> =
-            if is_gzip { Box::new(MultiGzDecoder::new(input)) } else { Box::new(input) };
+    /// Decodes UTF-8 or UTF-16 by its byte-order mark.
+    pub fn new(bytes: impl Read + 'a) -> Self {
         let inner = Box::new(
             DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes),
         );
-        Ok(Self { inner, total: 0, since_row: 0, last: b'\n' })
+        Self { inner, total: 0, since_row: 0, last: b'\n', is_unfinished: false }
     }
 
     pub fn end_row(&mut self) {
@@ -54,15 +63,12 @@ impl<'a> Text<'a> {
 impl Read for Text<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while !buffer.is_empty() {
-            let read = self.inner.read(buffer).map_err(|error| {
-                io::Error::other(format!("the file is cut short or damaged: {error}"))
-            })?;
+            let read = self.inner.read(buffer).map_err(damaged)?;
             if read == 0 {
                 buffer[0] = b'\n';
-                return Ok(usize::from(!matches!(
-                    std::mem::replace(&mut self.last, b'\n'),
-                    b'\n' | b'\r'
-                )));
+                let is_open = !matches!(std::mem::replace(&mut self.last, b'\n'), b'\n' | b'\r');
+                self.is_unfinished |= is_open;
+                return Ok(usize::from(is_open));
             }
             self.total += read as u64;
             self.since_row += read;

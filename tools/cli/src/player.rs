@@ -1,0 +1,245 @@
+//! Makes a log's calls, and nothing else that would be timed with them.
+
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use subpool::strategies::AnyStrategy;
+use subpool::{Error, ErrorKind, PoolManager, PrivatePool, Provider, SubPool, SubPoolHandle};
+
+use crate::backend::Backend;
+use crate::log::{After, Event, KeyFacts, Kind, Log, Other};
+use crate::settings::Candidate;
+use crate::streams::Streams;
+
+/// What RMM and the CUDA runtime align every block to.
+const ALIGN: usize = 256;
+
+type Blueprint = SubPool<AnyStrategy, Arc<dyn Provider>>;
+
+pub struct Player<'a> {
+    pub manager: PoolManager<u16, AnyStrategy, Arc<dyn Provider>>,
+    pub streams: Streams<'a>,
+    /// The address of each event of the last stretch that succeeded; zero for one that has none.
+    pub addresses: Vec<usize>,
+    log: &'a Log,
+    candidate: &'a Candidate,
+    backend: &'a Backend<'a>,
+    /// What the mapping gives for the key that is being opened.
+    next: Arc<Mutex<Option<Blueprint>>>,
+    keys: Vec<Option<(SubPoolHandle, Option<PrivatePool>)>>,
+    slots: Vec<Option<NonNull<u8>>>,
+    /// What the next free waits for.
+    after: &'a [After],
+    /// The log's time, in microseconds.
+    clock: Arc<AtomicU64>,
+    /// The peak of the reserved bytes before the program last reset it.
+    earlier_peak: usize,
+}
+
+impl<'a> Player<'a> {
+    pub fn new(
+        log: &'a Log,
+        candidate: &'a Candidate,
+        backend: &'a Backend<'a>,
+    ) -> Result<Self, Error> {
+        let (next, clock) =
+            (Arc::<Mutex<Option<Blueprint>>>::default(), Arc::<AtomicU64>::default());
+        let (for_mapping, for_manager, started) = (next.clone(), clock.clone(), Instant::now());
+        let builder = PoolManager::builder(move |_| {
+            let next = for_mapping.lock().unwrap_or_else(PoisonError::into_inner).take();
+            next.ok_or_else(|| Error::new(ErrorKind::InvalidConfig, "the key is not open"))
+        });
+        let max_size =
+            backend.scene.max_size.or(log.manager.as_ref().and_then(|facts| facts.max_size));
+        let manager = (candidate.set_up(builder, log))
+            .max_size(max_size.unwrap_or(usize::MAX))
+            .pending_timeout(Duration::from_secs(if backend.has_driver() { 10 } else { 0 }))
+            .clock(move || started + Duration::from_micros(for_manager.load(Relaxed)))
+            .build()?;
+        let (streams, slots) = (Streams::new(backend, log.streams), vec![None; log.slots]);
+        let (addresses, keys) = Default::default();
+        let mut player = Self {
+            manager,
+            streams,
+            addresses,
+            log,
+            candidate,
+            backend,
+            next,
+            keys,
+            slots,
+            after: &[],
+            clock,
+            earlier_peak: 0,
+        };
+        // Bad settings are refused here, and not at some line of the log.
+        let first = log
+            .others
+            .iter()
+            .find_map(|other| if let Other::Open(facts) = other { Some(&**facts) } else { None });
+        player.open(0, first.unwrap_or(&KeyFacts::default()))?;
+        if first.is_some() {
+            player.close(0)?;
+        }
+        Ok(player)
+    }
+
+    pub fn peak_reserved(&self) -> usize {
+        self.manager.stats().peak_reserved.max(self.earlier_peak)
+    }
+
+    pub fn play(&mut self, events: &[Event]) -> Result<(), String> {
+        self.addresses.clear();
+        for event in events {
+            let address = self
+                .step(event)
+                .map_err(|error| format!("{} {}: {error}", self.log.unit(), event.line))?;
+            self.addresses.push(address);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn step(&mut self, event: &Event) -> Result<usize, Error> {
+        if event.kind == Kind::Other {
+            return self.other(&self.log.others[event.slot as usize], event).map(|()| 0);
+        }
+        self.streams.open(event.stream, false)?;
+        let ptr = match self.slots[event.slot as usize].take() {
+            Some(ptr) => self.free(ptr, event).map(|()| ptr)?,
+            None => {
+                let ptr =
+                    self.allocate(event).or_else(|error| self.wait_and_allocate(event, error))?;
+                *self.slots[event.slot as usize].insert(ptr)
+            }
+        };
+        Ok(ptr.addr().get())
+    }
+
+    #[inline]
+    fn allocate(&self, event: &Event) -> Result<NonNull<u8>, Error> {
+        let (pool, _) =
+            self.keys[usize::from(event.key)].as_ref().expect("the reader has checked the key");
+        let align =
+            self.backend.scene.align.or(1_usize.checked_shl(event.align.into())).unwrap_or(ALIGN);
+        match self.streams.handle(event.stream) {
+            Some(stream) => pool.allocate_async(event.size, align, stream),
+            None => pool.allocate_raw(event.size, align),
+        }
+    }
+
+    /// Where the log's run had no need to wait for its streams, this one may.
+    #[cold]
+    fn wait_and_allocate(&mut self, event: &Event, error: Error) -> Result<NonNull<u8>, Error> {
+        let may_help =
+            error.shortage().is_some() && !self.backend.scene.stall && self.streams.catch_up();
+        if may_help { self.allocate(event) } else { Err(error) }
+    }
+
+    #[inline]
+    fn free(&mut self, ptr: NonNull<u8>, event: &Event) -> Result<(), Error> {
+        if !self.after.is_empty() {
+            return self.free_after(ptr);
+        }
+        // SAFETY: the block is ours, and nothing uses it.
+        unsafe {
+            match self.streams.handle(event.stream) {
+                Some(stream) => self.manager.free_async(ptr, stream),
+                None => self.manager.free(ptr),
+            }
+        }
+    }
+
+    #[cold]
+    fn free_after(&mut self, ptr: NonNull<u8>) -> Result<(), Error> {
+        let (mut fences, mut streams) = (Vec::new(), Vec::new());
+        for &after in std::mem::take(&mut self.after) {
+            let (After::Stream(stream) | After::Fence(_, stream)) = after;
+            self.streams.open(stream, false)?;
+            match after {
+                After::Fence(number, _) => fences.push(self.streams.fence(number, stream)?),
+                After::Stream(_) => streams.push(stream),
+            }
+        }
+        let (registry, streams) = (
+            self.manager.registry(),
+            streams.iter().filter_map(|&index| self.streams.handle(index)),
+        );
+        // SAFETY: as in `free`.
+        unsafe {
+            if fences.is_empty() {
+                registry.free_after_streams(ptr, streams)
+            } else {
+                registry.free_after(ptr, fences)
+            }
+        }
+    }
+
+    #[cold]
+    fn other(&mut self, other: &'a Other, event: &Event) -> Result<(), Error> {
+        let (scene, given) = (self.backend.scene, &self.candidate.settings);
+        self.streams.open(event.stream, matches!(other, Other::Progress { is_eager: true, .. }))?;
+        match *other {
+            Other::Open(ref facts) => self.open(event.key, facts)?,
+            Other::Close => self.close(event.key)?,
+            // Only under the same limit is it sure to be refused again.
+            Other::Refused if scene.max_size.is_none() && self.manager.max_size() < usize::MAX => {
+                self.allocate(event).map_or(Ok(()), |ptr| self.free(ptr, event))?;
+            }
+            Other::After(ref after) if scene.uses_streams() => self.after = after,
+            Other::Progress { fenced, completed, .. } => {
+                self.streams.advance(event.stream, fenced, completed)
+            }
+            Other::Signal(number) => self.streams.signal(number),
+            Other::Synchronize => {
+                self.streams.handle(event.stream).map_or(Ok(()), |stream| stream.synchronize())?
+            }
+            Other::Retire => self.streams.retire(event.stream)?,
+            Other::Trim => self.manager.trim(event.size)?,
+            Other::Maintain => self.manager.maintain()?,
+            Other::SetReleaseThreshold if given.release_threshold.is_none() => {
+                self.manager.set_release_threshold(event.size)
+            }
+            Other::SetMaxSize if scene.max_size.is_none() => {
+                self.manager.set_max_size(event.size)?
+            }
+            Other::ResetPeaks => {
+                self.earlier_peak = self.peak_reserved();
+                self.manager.reset_peaks();
+            }
+            Other::Clock(now) => self.clock.store(now.as_micros() as u64, Relaxed),
+            Other::Refused | Other::After(_) | Other::SetReleaseThreshold | Other::SetMaxSize => {}
+        }
+        Ok(())
+    }
+
+    fn open(&mut self, key: u16, facts: &KeyFacts) -> Result<(), Error> {
+        let blueprint = self.candidate.sub_pool(facts, self.backend.provider(facts));
+        *self.next.lock().unwrap_or_else(PoisonError::into_inner) = Some(blueprint);
+        let private = facts.is_private.then(|| self.manager.private_pool(&key)).transpose()?;
+        let handle = private
+            .as_ref()
+            .map_or_else(|| self.manager.sub_pool(&key), |pool| Ok(pool.sub_pool().clone()))?;
+        self.keys.resize(self.keys.len().max(usize::from(key) + 1), None);
+        self.keys[usize::from(key)] = Some((handle, private));
+        Ok(())
+    }
+
+    fn close(&mut self, key: u16) -> Result<(), Error> {
+        self.keys[usize::from(key)] = None;
+        self.manager.remove(&key).map(drop)
+    }
+
+    /// Frees what the log has left live, and checks that all memory has gone back.
+    pub fn finish(mut self) -> Result<(), String> {
+        self.streams.catch_up();
+        // SAFETY: the blocks are ours, and nothing uses them.
+        let freed = self.slots.iter().flatten().map(|&ptr| unsafe { self.manager.free(ptr) });
+        freed.fold(Ok(()), Result::and).map_err(|error| error.to_string())?;
+        let report = self.manager.close();
+        if report.is_clean() { Ok(()) } else { Err(report.to_string()) }
+    }
+}
