@@ -2,8 +2,9 @@
 //!
 //! That saves a merge, a split, their checks and an entry in the address map. It also leaves blocks
 //! where they happened to be, and two rules keep that from costing much memory. A heap parks only
-//! while its use is steady, so a job that rises and falls is packed afresh each time. And it parks
-//! nothing in the last fifth of its memory, which therefore merges into room for the largest blocks.
+//! while its use is steady, so a job that rises and falls is packed afresh each time. And unless its
+//! spans have only a few sizes, it parks nothing in the last fifth of its memory, which therefore merges
+//! into room for the largest blocks.
 
 use crate::contract::{MAX_ALIGN, PAGE};
 use crate::map::SpanRef;
@@ -52,11 +53,12 @@ impl Parking {
         Self::new(self.is_allowed, self.rounding)
     }
 
-    /// The size of span that the strategy would give for `size`, if it rounds beyond whole pages.
+    /// The size of span that the strategy would give for `size`, but for rounding to whole pages.
     #[inline(always)]
-    pub(super) fn rounded(&self, size: usize) -> Option<usize> {
-        let step = 1 << (size | 1).ilog2().saturating_sub(self.rounding?);
-        Some((size + step - 1) & !(step - 1))
+    fn rounded(&self, size: usize) -> usize {
+        let Some(bits) = self.rounding else { return size };
+        let step = 1 << (size | 1).ilog2().saturating_sub(bits);
+        (size + step - 1) & !(step - 1)
     }
 
     pub(super) fn is_active(&self) -> bool {
@@ -81,7 +83,7 @@ impl Parking {
 
     /// Starts parking, or goes on, in a heap that has `reserved` bytes.
     pub(super) fn start(&mut self, reserved: usize) {
-        self.boundary = reserved / 5 * 4;
+        self.boundary = if self.rounding.is_some() { usize::MAX } else { reserved / 5 * 4 };
         self.stacks.get_or_insert_with(|| {
             Box::new(Stacks { tops: [(None, 0); BINS], bits: [0; BINS / 64 + 1] })
         });
@@ -101,6 +103,7 @@ impl Parking {
 
     #[inline(always)]
     pub(super) fn pop_fitting(&mut self, size: usize, align: usize) -> Option<SpanRef> {
+        let size = self.rounded(size);
         self.stacks.as_mut()?.pop_fitting(size, align)
     }
 

@@ -49,10 +49,6 @@ impl Heap {
         request: SpanRequest,
         stream: Option<&Timeline>,
     ) -> Result<Option<SpanRef>, Error> {
-        let rounded = self.parking.rounded(request.size);
-        if let Some(parked) = rounded.and_then(|size| self.reuse_parked(size, request.align)) {
-            return Ok(Some(parked));
-        }
         // Parked spans make way, a few at a time, before the heap grows.
         let mut count = 1;
         loop {

@@ -95,6 +95,16 @@ impl SubPoolHandle {
         self.pool().allocate_on(size, align, &stream.timeline).map(|block| block.ptr())
     }
 
+    /// The usable size of the live block that starts at `ptr`, in any sub-pool of the same manager. It
+    /// costs less than a [lookup](crate::Registry::lookup).
+    #[inline]
+    pub fn usable_size(&self, ptr: *const u8) -> Option<usize> {
+        let found = self.map().find(ptr.addr())?;
+        let is_ours =
+            found.base.addr().get() == ptr.addr() && found.belongs_to(Some(self.pool().manager_id));
+        (is_ours && found.is_current()).then_some(found.size)
+    }
+
     /// Frees a block of any sub-pool of the same manager.
     ///
     /// # Safety

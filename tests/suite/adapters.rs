@@ -223,3 +223,24 @@ fn released_bytes_add_up() {
         }
     }
 }
+
+#[test]
+fn a_handle_gives_the_usable_size_of_its_managers_blocks_only() {
+    for rig in Rig::pooling() {
+        let registry = subpool::Registry::new();
+        let [ours, theirs] = [(); 2].map(|()| rig.builder().registry(&registry).build().unwrap());
+        let handle = ours.sub_pool(&0).unwrap();
+        for size in [100, 5 * MIB] {
+            let (block, foreign) =
+                (ours.allocate(&1, size, 8).unwrap(), theirs.allocate(&0, size, 8).unwrap());
+            let ptr = block.as_ptr();
+            assert_eq!(handle.usable_size(ptr), Some(block.size()));
+            assert_eq!(
+                [ptr.wrapping_add(8), foreign.as_ptr()].map(|ptr| handle.usable_size(ptr)),
+                [None; 2]
+            );
+            drop(block);
+            assert_eq!(handle.usable_size(ptr), None);
+        }
+    }
+}

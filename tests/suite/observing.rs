@@ -42,7 +42,6 @@ fn a_log_has_every_call_with_its_requested_size() {
         format!("allocate,{large:p},1000001,{stream:#x},0,8,"),
         format!("free,{large:p},1000001,{stream:#x},0,0,"),
         "allocate failure,0x0,2147483648,0x0,0,8,".into(),
-        "close,0x0,0,0x0,0,0,".into(),
     ];
     assert_eq!(rows[1003..], expected);
     drop(neighbour);

@@ -1,10 +1,10 @@
-//! Large blocks under steady use, when `Arena` parks them.
+//! Large blocks under steady use, when they are parked.
 
 use std::collections::BTreeMap;
 use std::ptr::NonNull;
 use std::sync::Mutex;
 
-use subpool::strategies::ArenaConfig;
+use subpool::strategies::{ArenaConfig, BucketConfig, BuddyConfig};
 use subpool::testing::check_invariants;
 use subpool::{Block, ErrorKind};
 
@@ -193,5 +193,23 @@ fn threads_that_free_each_others_blocks_never_share_one() {
         check_invariants(&manager);
         drop((live, manager));
         rig.assert_all_returned();
+    }
+}
+
+#[test]
+fn a_strategy_that_rounds_gets_its_own_sizes_from_parked_blocks() {
+    let buddy = (Rig::new(BuddyConfig::default()), [MIB, MIB, 2 * MIB]);
+    let bucket = (Rig::new(BucketConfig::default().capacity(1024)), [768 * KIB, MIB, 1536 * KIB]);
+    for (rig, sizes) in [buddy, bucket] {
+        let manager = rig.manager();
+        let (live, parked) = steady(&manager);
+        assert_eq!(manager.allocate(&0, 800 * KIB, 8).unwrap().as_non_null(), parked);
+        for _ in 0..2 {
+            assert_eq!([513 * KIB, MIB, MIB + 1].map(|size| size_for(&manager, size)), sizes);
+        }
+        check_invariants(&manager);
+        drop(live);
+        manager.trim(0).unwrap();
+        assert_eq!(manager.stats().reserved, 0);
     }
 }

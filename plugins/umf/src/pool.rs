@@ -188,10 +188,7 @@ impl Pool {
         if ptr.is_null() {
             return Ok(0);
         }
-        let block = self.manager.registry().lookup(ptr).filter(|block| {
-            block.base().as_ptr().cast_const() == ptr && block.manager_id() == self.manager.id()
-        });
-        block.map(|block| block.size()).ok_or(INVALID_ARGUMENT)
+        self.handle.usable_size(ptr).ok_or(INVALID_ARGUMENT)
     }
 
     pub(crate) fn trim(&self, keep: usize) -> Result<(), Code> {

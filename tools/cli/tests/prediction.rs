@@ -21,7 +21,7 @@ fn queue(random: &mut Rng) -> (SimulatedStream, StreamHandle) {
     (queue.clone(), StreamHandle::register(queue))
 }
 
-/// Runs a random job on a random device, and returns its counters at the end of its log.
+/// Runs a random job on a random device, and returns its counters before it ends.
 fn record(seed: u64, config: AnyConfig, log: std::fs::File) -> Stats {
     let mut random = Rng::with_seed(seed);
     let (granularity, paging) = (
@@ -95,11 +95,7 @@ fn record(seed: u64, config: AnyConfig, log: std::fs::File) -> Stats {
             }
         }
     }
-    manager.flush_log().unwrap();
-    let stats = manager.stats();
-    // Ending it would add rows.
-    std::mem::forget((manager, queues));
-    stats
+    manager.stats()
 }
 
 #[test]

@@ -98,7 +98,17 @@ impl Builder {
         *self.streams.entry((handle, thread.map(String::from))).or_insert(next)
     }
 
-    pub fn finish(self) -> Result<Log> {
+    pub fn finish(mut self) -> Result<Log> {
+        // A manager's figures are read before it ends.
+        let is_ending = |event: &mut Event| {
+            use Other::*;
+            event.kind == Kind::Other
+                && matches!(
+                    self.log.others[event.slot as usize],
+                    Close | Retire | Progress { .. } | Signal(_) | Clock(_)
+                )
+        };
+        while self.log.events.pop_if(is_ending).is_some() {}
         ensure!(self.log.calls > 0, "there is no allocation to replay");
         Ok(Log { streams: self.streams.len(), ..self.log })
     }
