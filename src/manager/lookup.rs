@@ -5,6 +5,7 @@ use std::fmt;
 use std::num::NonZero;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use crate::contract::capabilities::{DeviceId, MemoryType};
 use crate::contract::provider::Attachment;
@@ -29,10 +30,16 @@ pub struct Lookup {
     base: NonNull<u8>,
     size: usize,
     region: (NonNull<u8>, usize),
-    is_imported: bool,
-    /// The size that was asked for, and the region's attachment.
-    notes: (usize, Option<Attachment>),
     pub(super) label: LabelRef,
+    extras: Option<Arc<Extras>>,
+}
+
+/// What most blocks do not have, and whose lookups should not pay for.
+#[derive(Default)]
+struct Extras {
+    is_imported: bool,
+    requested_size: usize,
+    attachment: Option<Attachment>,
 }
 
 // SAFETY: nothing is read through the pointers, and the label is `Send` and `Sync`.
@@ -41,23 +48,33 @@ unsafe impl Send for Lookup {}
 unsafe impl Sync for Lookup {}
 
 impl Lookup {
-    #[inline]
+    /// `None` if the block's record has notes.
+    #[inline(always)]
+    pub(super) fn plain((view, label): (BlockView, LabelRef)) -> Option<Self> {
+        let BlockView { base, size, region, .. } = view;
+        (!view.has_notes()).then_some(Self { base, size, region, label, extras: None })
+    }
+
     pub(super) fn new((view, label): (BlockView, LabelRef)) -> Self {
         let BlockView { base, size, region, .. } = view;
-        let notes = if view.has_notes() { view.notes() } else { (0, None) };
-        Self { base, size, region, is_imported: false, notes, label }
+        let extras = view.has_notes().then(|| {
+            let (requested_size, attachment) = view.notes();
+            Arc::new(Extras { is_imported: false, requested_size, attachment })
+        });
+        Self { base, size, region, label, extras }
     }
 
     pub(super) fn imported((block, label): (ImportedBlock, LabelRef)) -> Self {
         let ImportedBlock { base, size, region, .. } = block;
-        Self { base, size, region, is_imported: true, notes: (0, None), label }
+        let extras = Some(Arc::new(Extras { is_imported: true, ..Extras::default() }));
+        Self { base, size, region, label, extras }
     }
 
     /// Whether the block is another process's. Its key and manager are then those that opened it,
     /// its region is what was mapped for it, and it cannot be freed here.
     #[inline]
     pub fn is_imported(&self) -> bool {
-        self.is_imported
+        self.extras.as_ref().is_some_and(|extras| extras.is_imported)
     }
 
     /// The block's first byte.
@@ -76,13 +93,14 @@ impl Lookup {
     /// [keeps that](crate::Builder::requested_sizes).
     #[inline]
     pub fn requested_size(&self) -> Option<usize> {
-        Some(self.notes.0).filter(|&size| size > 0 && self.label.notes_sizes)
+        Some(self.extras.as_ref()?.requested_size)
+            .filter(|&size| size > 0 && self.label.notes_sizes)
     }
 
     /// The provider's [value](crate::Provider::attachment) for the block's region, if that is a `T`.
     #[inline]
     pub fn attachment<T: Any>(&self) -> Option<&T> {
-        self.notes.1.as_ref()?.downcast_ref()
+        self.extras.as_ref()?.attachment.as_ref()?.downcast_ref()
     }
 
     /// How far the block's first byte is from the start of its region.

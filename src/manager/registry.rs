@@ -71,7 +71,10 @@ impl Registry {
     /// allocation or a free. It may take a brief lock that only lookups and tags use.
     #[inline(always)]
     pub fn lookup(&self, ptr: *const u8) -> Option<Lookup> {
-        self.map.identify_at_once(ptr.addr()).map(Lookup::new).or_else(|| self.lookup_slowly(ptr))
+        self.map
+            .identify_at_once(ptr.addr())
+            .and_then(Lookup::plain)
+            .or_else(|| self.lookup_slowly(ptr))
     }
 
     #[inline(never)]

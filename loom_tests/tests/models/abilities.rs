@@ -16,6 +16,7 @@ fn last_release_against_last_free() {
         let block = rig.allocate(PAGE);
         drop(route);
         other.race(|| drop(private), || rig.free(block));
+        assert_eq!(rig.manager.stats().reserved, 0);
         rig.finish([]);
     });
 }
@@ -31,6 +32,20 @@ fn capture_against_trim() {
         let ((), (capture, fences)) = other.race(|| rig.manager.trim(0).unwrap(), begin);
         rig.use_and_free_on(rig.allocate_on(HALF, &queue), &queue);
         assert!(queue.handle().synchronize().is_err());
+        assert_eq!(queue.stream().fences_recorded(), fences);
+        drop((capture, private));
+        rig.finish([]);
+    });
+}
+
+/// The same for a caller that is in no manager.
+#[test]
+fn capture_against_a_fence() {
+    check(|| {
+        let (rig, queue, other) = (Rig::new(), Queue::new(), Thread::spawn());
+        let private = rig.manager.private_pool(&KEY).unwrap();
+        let begin = || (private.capture(queue.handle()).unwrap(), queue.stream().fences_recorded());
+        let ((), (capture, fences)) = other.race(|| drop(queue.handle().record()), begin);
         assert_eq!(queue.stream().fences_recorded(), fences);
         drop((capture, private));
         rig.finish([]);
@@ -79,8 +94,8 @@ fn end_of_an_export_against_free() {
     check_long(|| {
         let (rig, other) = (Rig::with(|settings| settings.max_size(PAGE)), Thread::spawn());
         let [exported, held] = rig.allocate_many(HALF);
-        // SAFETY: the blocks are ours.
         let [ending, lasting] = [exported, held].map(|block| {
+            // SAFETY: the block is ours.
             unsafe { hold_as_export(rig.manager.registry(), pointer(block)) }.unwrap()
         });
         rig.free(held);

@@ -153,8 +153,9 @@ pub fn scaling(libraries: &Libraries, runs: usize) -> Result<()> {
         header(&title, names.iter().map(spelling));
         for threads in [1, 4, 16] {
             let run = |&name: &Name| {
-                let is_slow = name.is_umf() || (workload == Workload::Large && name != ArenaKey);
-                let pairs = if is_slow { 50_000 } else { workload.job().pairs };
+                let is_slow = matches!(name, UmfTuned | ArenaStream)
+                    || (workload == Workload::Large && name != ArenaKey);
+                let pairs = if is_slow { 20_000 } else { workload.job().pairs };
                 run_in_new_process(libraries, name, Job { threads, pairs, ..workload.job() })
             };
             let times =

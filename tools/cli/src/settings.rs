@@ -236,7 +236,7 @@ impl Candidate {
             .map(call)
             .chain(max_size.map(|bytes| format!(".max_size({bytes})")));
         format!(
-            "let config = {0:?}Config::default(){1};\nlet manager = PoolManager::<Key, {0:?}, _>::builder(move |key| Ok(SubPool::with(config.clone(), provider_for(key)?)))\n{2}    .build()?;",
+            "let config = {0:?}Config::default(){1};\nlet mapping = move |key: &Key| Ok(SubPool::with(config.clone(), provider_for(key)?));\nlet manager = PoolManager::<Key, {0:?}, _>::builder(mapping)\n{2}    .build()?;",
             self.strategy,
             own.into_iter().map(call).collect::<String>(),
             managers.map(|call| format!("    {call}\n")).collect::<String>(),

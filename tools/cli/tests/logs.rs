@@ -47,6 +47,7 @@ fn every_shape_gives_the_clean_files_result() {
         CLEAN.replace("1024", "1024.0").replace("2097152", "\"2,097,152\""),
         CLEAN.replace("free,0x7f00,1024", "free,0x7f00,"),
         CLEAN.split_once('\n').unwrap().1.into(),
+        CLEAN.split_once('\n').unwrap().1.replace('\n', ",\n"),
         CLEAN.replace("free", "deallocate"),
         CLEAN.replace("1,00:00:00.000030", "Thread,Time,Action,Pointer,Size,Stream\n1,0"),
     ];
@@ -94,6 +95,10 @@ fn bad_or_ambiguous_input_is_refused_with_its_line_and_cause() {
         (CLEAN.replace("Size", "Bytes"), "line 1: the header has no column Size"),
         (CLEAN.replace("Time", "size"), "line 1: the header has more than one column Size"),
         (CLEAN.lines().next().unwrap().into(), "there is no allocation to replay"),
+        (
+            CLEAN.split_once('\n').unwrap().1.replacen("allocate", "get", 1),
+            "line 1: the action `get`",
+        ),
         (CLEAN.replacen("free", "release", 1), "line 4: the action `release`"),
         (CLEAN.replacen("0x9a00", "1.4E+14", 1), "line 3: the pointer `1.4E+14`"),
         (CLEAN.replacen("0x10", "main", 1), "line 3: the stream `main`"),
@@ -186,6 +191,8 @@ fn a_table_of_lifetimes_replays_in_time_order() {
     );
     assert!(output.stderr.contains("end when they begin are not replayed (1)"));
     replay(table.replace("5,30", "31,30"), &FLAGS).refused("line 4: the buffer ends at 30");
+    replay(format!("{table}Total,22,77,107499\n"), &FLAGS)
+        .refused("line 6: this may be a row of totals");
     replay(table.replace("upper", "end"), &FLAGS).refused("the header has no column upper");
 }
 

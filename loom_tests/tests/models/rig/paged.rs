@@ -29,7 +29,10 @@ impl PagedRig {
         let device = Simulated::new().with_virtual_memory(BIG).with_base(Memory::BASE);
         let driver = Mutex::new(());
         // The device's own lock is one that loom cannot see.
-        device.intercept(move |_| Ok(drop(driver.lock())));
+        device.intercept(move |_| {
+            drop(driver.lock());
+            Ok(())
+        });
         let (provider, config) = (device.clone(), config.arenas(1).smallest_class(4096));
         let mapping = move |(): &()| Ok(SubPool::with(config.clone(), provider.clone()));
         let manager = PoolManager::builder(mapping).may_sleep(may_sleep).build().unwrap();

@@ -59,22 +59,23 @@ impl Header {
             lines.get_mut().end_row();
             for delimiter in DELIMITERS {
                 let cells = split(&read[start..], delimiter).map_err(at_line)?;
-                let is_row = cells.len() == RMM.len() && fields::action(&cells[2]).is_ok();
+                let is_row = cells.len() >= RMM.len()
+                    && cells[RMM.len()..].iter().all(String::is_empty)
+                    && fields::action(&cells[2]).is_ok();
                 if is_row && assumed.is_none() {
-                    assumed = Self::of(RMM.map(String::from).into(), delimiter, line - 1)?
-                        .zip(Some(start));
+                    assumed = Self::of(RMM.map(String::from).into(), delimiter, 0)?;
                 }
                 if let Some(header) = Self::of(cells, delimiter, line).map_err(at_line)? {
                     return Ok((header, lines.buffer().to_vec()));
                 }
             }
         }
-        let Some((header, start)) = assumed else {
+        let Some(header) = assumed else {
             bail!(
                 "line 1: there is no header with the columns Action, Pointer and Size, or lower, upper and size, here or in the next {MAX_PREAMBLE} lines, and no row of RMM's six columns"
             )
         };
-        Ok((header, [&read[start..], lines.buffer()].concat()))
+        Ok((header, [&read[..], lines.buffer()].concat()))
     }
 
     /// The header, if the line names most of the required columns.

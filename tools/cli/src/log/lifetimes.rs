@@ -17,6 +17,9 @@ pub fn read(rows: Rows<'_>) -> Result<Log> {
             return Ok(());
         }
         row.check_width()?;
+        let is_sum =
+            ["total", "totals", "sum"].iter().any(|word| row.cell(0).eq_ignore_ascii_case(word));
+        ensure!(!is_sum, "this may be a row of totals; remove it, or give the buffer another name");
         let (lower, upper) = (number("lower time", lower)?, number("upper time", upper)?);
         ensure!(lower <= upper, "the buffer ends at {upper}, before it begins at {lower}");
         let mut event = Event { size: number("size", size)?, stream, ..Event::at(row.line) };
