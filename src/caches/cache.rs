@@ -8,7 +8,7 @@ use super::remote::{Batch, Inbox};
 use super::spares::Spares;
 use crate::backing::{Backing, LocalCount};
 use crate::contract::PAGE;
-use crate::map::{BlockRef, Class, END, SpanRef};
+use crate::map::{BlockRef, Class, END, MAX_STAMPED, SpanRef};
 use crate::sync::atomic::AtomicBool;
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::sync::{Guard, Lock, Mutex, Padded, kind, scaled};
@@ -116,26 +116,29 @@ impl Cache {
     /// thread's alone and no shared counter is involved.
     #[inline(always)]
     pub(crate) fn allocate_at_once(&self, class: Class, align: usize) -> Option<BlockRef> {
-        let mut local = self.local.enter_biased()?;
+        // SAFETY: nothing below takes a lock.
+        let mut local = unsafe { self.local.enter_briefly() }?;
         let slab = local.bins.first(class)?;
         let size = slab.block_size();
+        // SAFETY: `Classes::new` has checked that. It spares a small alignment the test below.
+        unsafe { std::hint::assert_unchecked(size.is_multiple_of(8)) };
         // One test for three things: `align` is a power of two, at most a page, and divides the
         // block size.
         let is_aligned = (size | PAGE | align) & align.wrapping_sub(1) == 0;
         (is_aligned && local.used.try_add(size)).then(|| local.bins.pop(class, slab))
     }
 
-    /// The fast path of freeing: puts a claimed block back, on the same conditions, if its slab
-    /// does not become empty or may stay so.
+    /// The fast path of freeing: takes back the block that `find` gives, if `slab` has this thread's
+    /// stamp, the block is live, no shared counter is involved, and the slab does not become empty or
+    /// may stay so. The record may be any that the address map has.
     #[inline(always)]
-    pub(crate) fn free_at_once(block: BlockRef) -> bool {
-        let slab = block.span;
-        // SAFETY: as in `of`; a span that is no slab has no owner.
-        let Some(owner) = (unsafe { slab.owner.load(Acquire).cast::<Self>().as_ref() }) else {
-            return false;
-        };
-        let Some(mut local) = owner.local.enter_biased() else { return false };
-        let is_simple = slab.owner.load(Relaxed) == owner.as_owner()
+    pub(crate) fn free_at_once(slab: SpanRef, find: impl FnOnce() -> Option<BlockRef>) -> bool {
+        // SAFETY: a slab is stamped under its owner's lock, which starts the cache, and loses the
+        // stamp when it is adopted or closed. Nothing below takes a lock.
+        let entered = unsafe { slab.stamp.enter::<Local>(slab.owner.load(Relaxed).cast()) };
+        let Some(mut local) = entered else { return false };
+        let Some(block) = find() else { return false };
+        let is_simple = block.is_simply_live()
             && (bins::taken(slab) > 1 || local.spares.is_listed(slab))
             && local.used.try_subtract(slab.block_size());
         if is_simple {
@@ -183,6 +186,7 @@ impl Cache {
         theirs.collect(empty);
         let slab = theirs.open_slab(class)?;
         theirs.evict(slab, empty);
+        slab.stamp.clear();
         slab.owner.store(self.as_owner(), Release);
         ours.local.spares.gain(slab);
         ours.local.bins.link(slab);
@@ -246,6 +250,7 @@ impl<'a> Locked<'a> {
     #[inline]
     #[must_use]
     pub(crate) fn push(&mut self, block: BlockRef) -> bool {
+        block.span.stamp.renew(&self.cache().local);
         self.local.bins.push(Batch::of(block))
     }
 
@@ -296,6 +301,9 @@ impl<'a> Locked<'a> {
         slab.slab.taken.store(taken, Relaxed);
         slab.slab.class.store(class.into(), Relaxed);
         slab.owner.store(self.cache().as_owner(), Release);
+        if slab.block_size() <= MAX_STAMPED {
+            slab.stamp.issue(&self.cache().local);
+        }
         self.local.spares.gain(slab);
         if first_free != END {
             self.local.bins.link(slab);

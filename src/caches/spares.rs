@@ -100,7 +100,7 @@ impl Spares {
         if let Some(first) = spares.first_mut().filter(|_| is_first) {
             first.pinned = None;
         }
-        let pinned = self.limit.as_ref().map(|limit| limit.lease(slab.pins.load(Relaxed)));
+        let pinned = self.limit.as_ref().map(|limit| limit.lease(slab.other_size.load(Relaxed)));
         let is_kept = !matches!(pinned, Some(None));
         let spare = Spare { slab, pinned: pinned.flatten() };
         match spares.first_mut() {

@@ -140,7 +140,7 @@ impl Heap {
         let cut = request.block_size.map(|size| (size, request.size / size));
         let record = self.records.take(cut.map_or(1, |(_, blocks)| blocks), &map.records);
         if cut.is_some() && self.idle.is_some() {
-            record.pins.store(region.pinned_by(&span.range()), Relaxed);
+            record.other_size.store(region.pinned_by(&span.range()), Relaxed);
         }
         let held = &region.held;
         let (base, region) = (held.at(span.offset), (held.base, held.size()));

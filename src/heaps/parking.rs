@@ -141,7 +141,7 @@ impl Stacks {
         let bin = bin_of(size);
         let (next, next_size) = std::mem::replace(&mut self.tops[bin], (Some(record), size));
         record.slab.next.set(next);
-        record.next_size.store(next_size, Relaxed);
+        record.other_size.store(next_size, Relaxed);
         self.bits[bin / 64] |= 1 << (bin % 64);
     }
 
@@ -149,7 +149,7 @@ impl Stacks {
     fn pop_if(&mut self, bin: usize, wanted: impl FnOnce(SpanRef) -> bool) -> Option<SpanRef> {
         let top = self.tops.get_mut(bin)?;
         let record = top.0.filter(|&record| wanted(record))?;
-        *top = (record.slab.next.get(), record.next_size.load(Relaxed));
+        *top = (record.slab.next.get(), record.other_size.load(Relaxed));
         self.bits[bin / 64] ^= u64::from(top.0.is_none()) << (bin % 64);
         Some(record)
     }

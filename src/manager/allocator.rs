@@ -5,7 +5,6 @@ use std::ptr::{self, NonNull};
 
 use super::handle::SubPoolHandle;
 use crate::error::{Error, ErrorKind};
-use crate::pool::drop_claimed;
 
 /// An `allocator_api2::alloc::Allocator`, so that `Box`, `Vec` and hashbrown's maps can live in a
 /// sub-pool. From [`PoolManager::allocator`](crate::PoolManager::allocator).
@@ -41,18 +40,11 @@ impl PoolAllocator {
 
     #[inline]
     fn put(&self, ptr: NonNull<u8>, layout: Layout) {
-        if layout.size() == 0 {
-            return;
+        if layout.size() != 0
+            && let failure @ Err(_) = self.0.scope().free(ptr)
+        {
+            self.0.pool().budget().note(failure);
         }
-        match self.0.map().claim_own_by_page(ptr.addr().get()) {
-            Some(block) => drop_claimed(block),
-            None => self.put_by_probing(ptr),
-        }
-    }
-
-    #[inline(never)]
-    fn put_by_probing(&self, ptr: NonNull<u8>) {
-        self.0.pool().budget().note(self.0.scope().free(ptr));
     }
 
     /// # Safety

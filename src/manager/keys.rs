@@ -11,7 +11,7 @@ use super::handle::SubPoolHandle;
 use crate::error::{Error, ErrorKind};
 use crate::sync::atomic::AtomicPtr;
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use crate::sync::{Condvar, Guard, Mutex, Readers, ThreadId, current_thread};
+use crate::sync::{Condvar, Mutex, Readers, ThreadId, current_thread};
 
 struct Entry<K> {
     hash: u64,
@@ -57,6 +57,13 @@ fn hash_of(key: &impl Hash) -> u64 {
 /// What a slot holds in place of a removed entry. No entry has this address.
 fn tombstone<K>() -> *mut Entry<K> {
     std::ptr::without_provenance_mut(1)
+}
+
+/// The entry that a reader found last, if it is that of `key`.
+#[inline(always)]
+fn last<'a, K: Eq>(hint: &'a Option<Found<K>>, key: &K) -> Option<&'a Entry<K>> {
+    // SAFETY: an entry is dropped only after every hint that could name it is cleared.
+    hint.as_ref().map(|found| unsafe { found.0.as_ref() }).filter(|entry| entry.key == *key)
 }
 
 impl<K> Slots<K> {
@@ -106,32 +113,22 @@ impl<K: Hash + Eq + Clone> KeyTable<K> {
         key: &K,
         visit: impl FnOnce(&SubPoolHandle) -> Option<T>,
     ) -> Option<T> {
-        self.find(key, self.readers.enter()?, visit)
-    }
-
-    /// Like [`Self::peek`], but also misses unless it needs no atomic operation.
-    #[inline(always)]
-    pub(super) fn peek_at_once<T>(
-        &self,
-        key: &K,
-        visit: impl FnOnce(&SubPoolHandle) -> Option<T>,
-    ) -> Option<T> {
-        self.find(key, self.readers.enter_biased()?, visit)
-    }
-
-    #[inline(always)]
-    fn find<T>(
-        &self,
-        key: &K,
-        mut hint: Guard<'_, Option<Found<K>>>,
-        visit: impl FnOnce(&SubPoolHandle) -> Option<T>,
-    ) -> Option<T> {
-        // SAFETY: an entry is dropped only after every hint that could name it is cleared.
-        let entry = match hint.as_ref().map(|found| unsafe { found.0.as_ref() }) {
-            Some(entry) if entry.key == *key => entry,
-            _ => self.search(key, &mut hint)?,
+        let mut hint = self.readers.enter()?;
+        let entry = match last(&hint, key) {
+            Some(entry) => entry,
+            None => self.search(key, &mut hint)?,
         };
         visit(&entry.handle)
+    }
+
+    /// Like [`Self::peek`], but misses unless this thread used `key` last, and needs no atomic operation.
+    #[inline(always)]
+    pub(super) fn peek_at_last<T>(
+        &self,
+        key: &K,
+        visit: impl FnOnce(&SubPoolHandle) -> Option<T>,
+    ) -> Option<T> {
+        visit(&last(&*self.readers.enter_biased()?, key)?.handle)
     }
 
     /// Looks in the table, during the read section that `hint` belongs to.

@@ -78,16 +78,17 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
     fn allocate_cached(&self, key: &K, size: usize, align: usize) -> Option<Block> {
         self.inner
             .keys
-            .peek_at_once(key, |handle| handle.pool().caches.allocate_at_once(size, align))
+            .peek_at_last(key, |handle| handle.pool().caches.allocate_at_once(size, align))
             .map(Block)
     }
 
     #[inline(never)]
     fn allocate_uncached(&self, key: &K, size: usize, align: usize) -> Result<Block, Error> {
-        let ready = self
-            .inner
-            .keys
-            .peek(key, |handle| handle.pool().allocate_ready(size, align).transpose());
+        let ready = self.inner.keys.peek(key, |handle| {
+            let pool = handle.pool();
+            let cached = pool.caches.allocate_at_once(size, align).map(Ok);
+            cached.or_else(|| pool.allocate_ready(size, align).transpose())
+        });
         ready
             .unwrap_or_else(|| {
                 self.sub_pool(key)?.pool().allocate_slowly(&Request { size, align, stream: None })
@@ -247,7 +248,7 @@ impl<K, S, P> PoolManager<K, S, P> {
         self.inner.log.iter().for_each(|log| log.note(action, size));
     }
 
-    /// Writes out what the [log](Builder::log) has buffered, and returns its first failure.
+    /// Writes out what the [log](crate::Builder::log) has buffered, and returns its first failure.
     pub fn flush_log(&self) -> Result<(), Error> {
         self.inner.log.as_ref().map_or(Ok(()), |log| log.flush())
     }
@@ -334,7 +335,7 @@ impl<K, S, P> PoolManager<K, S, P> {
             .and(self.flush_log())
     }
 
-    /// The [release threshold](Builder::release_threshold).
+    /// The [release threshold](crate::Builder::release_threshold).
     pub fn release_threshold(&self) -> usize {
         self.inner.family.budget.threshold()
     }
@@ -351,7 +352,7 @@ impl<K, S, P> PoolManager<K, S, P> {
         self.note("set release threshold", bytes);
     }
 
-    /// The [maximum size](Builder::max_size); `usize::MAX` if there is none.
+    /// The [maximum size](crate::Builder::max_size); `usize::MAX` if there is none.
     pub fn max_size(&self) -> usize {
         self.inner.family.budget.max_size()
     }
@@ -383,7 +384,7 @@ impl<K, S, P> PoolManager<K, S, P> {
         self.inner.family.tag()
     }
 
-    /// Replaces the [tag](Builder::tag), and returns the old one. Earlier lookups keep the one that
+    /// Replaces the [tag](crate::Builder::tag), and returns the old one. Earlier lookups keep the one that
     /// they saw.
     pub fn set_tag(&self, tag: impl Any + Send + Sync) -> Option<Tag> {
         self.inner.family.replace_tag(Some(into_tag(tag)))

@@ -73,29 +73,25 @@ impl AddressMap {
         self.table.insert(base, size, record);
     }
 
-    /// Claims the live block that starts at `address`, if it is in a short span.
+    /// The record that most likely describes `address`, if that is in a short span.
     #[inline(always)]
-    pub(crate) fn claim_by_page(
+    pub(crate) fn by_page(&self, address: usize) -> SpanRef {
+        self.table.by_page(address)
+    }
+
+    /// Claims the live block that starts at `address`, unless it is lent. `by_page` is what that gave.
+    #[inline]
+    pub(crate) fn claim(
         &self,
+        by_page: SpanRef,
         address: usize,
         manager: Option<NonZero<u64>>,
     ) -> Option<BlockRef> {
-        self.table.by_page(address)?.claim(address, manager)
-    }
-
-    /// Claims the caller's own live block at `address`, if it is in a short span.
-    #[inline(always)]
-    pub(crate) fn claim_own_by_page(&self, address: usize) -> Option<BlockRef> {
-        self.table.by_page(address)?.claim_own(address)
-    }
-
-    /// Claims the live block that starts at `address`, unless it is lent.
-    #[inline]
-    pub(crate) fn claim(&self, address: usize, manager: Option<NonZero<u64>>) -> Option<BlockRef> {
         let claim = |span: SpanRef| span.claim(address, manager);
-        self.table
-            .by_start(address)
+        Some(by_page)
+            .filter(|&span| span != self.table.nowhere())
             .and_then(claim)
+            .or_else(|| self.table.by_start(address).and_then(claim))
             .or_else(|| self.claim_by_probing(address, manager))
     }
 
@@ -112,10 +108,10 @@ impl AddressMap {
             .or_else(|| self.find_by_probing(address))
     }
 
-    /// Reads the one record that most likely describes `address`. What it finds may be out of date.
+    /// What it finds may be out of date.
     #[inline(always)]
     fn read_block(&self, address: usize) -> Option<BlockView> {
-        self.table.by_page(address).or_else(|| self.table.by_start(address))?.read_block(address)
+        self.table.likely(address)?.read_block(address)
     }
 
     #[inline(never)]

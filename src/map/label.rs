@@ -214,7 +214,7 @@ unsafe impl Sync for OwnedLabelSet {}
 
 impl OwnedLabelSet {
     pub(super) fn new(labels: Arc<Labels>) -> Self {
-        let label_set = labels.0.lock().1.take();
+        let label_set = labels.0.lock().1.take(Box::default);
         Self { label_set, labels }
     }
 
@@ -228,7 +228,7 @@ impl OwnedLabelSet {
     pub(crate) fn show(&self, identity: Identity) -> Vec<OldLabel> {
         let identity = Arc::new(identity);
         self.swap(|| {
-            let label = self.labels.0.lock().0.take();
+            let label = self.labels.0.lock().0.take(Box::default);
             // SAFETY: `self.labels` owns the label.
             *unsafe { label.as_ref() }.0.lock() =
                 Contents { holders: 1, identity: Some((identity.clone(), self.labels.clone())) };

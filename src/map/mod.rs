@@ -13,5 +13,7 @@ pub(crate) use addresses::AddressMap;
 pub(crate) use imports::ImportedBlock;
 pub use label::Tag;
 pub(crate) use label::{Identity, LabelRef, OldLabel, OwnedLabelSet};
-pub(crate) use record::{BlockRef, BlockView, Class, END, Link, SpanInfo, SpanOwner, SpanRef};
+pub(crate) use record::{
+    BlockRef, BlockView, Class, END, Link, MAX_STAMPED, SpanInfo, SpanOwner, SpanRef,
+};
 pub(crate) use store::LocalRecords;

@@ -17,11 +17,11 @@ impl<T> Default for Recycler<T> {
     }
 }
 
-impl<T: Default> Recycler<T> {
+impl<T> Recycler<T> {
     /// A node that is valid until the recycler is dropped: a new one, or one as it was put back.
-    pub(super) fn take(&mut self) -> NonNull<T> {
+    pub(super) fn take(&mut self, new: impl FnOnce() -> Box<T>) -> NonNull<T> {
         self.spare.pop().unwrap_or_else(|| {
-            let node = NonNull::from(Box::leak(Box::default()));
+            let node = NonNull::from(Box::leak(new()));
             self.all.push(node);
             node
         })

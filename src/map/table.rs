@@ -12,7 +12,7 @@
 use std::ops::RangeInclusive;
 use std::ptr::{self, NonNull, null_mut};
 
-use super::record::{Link, SpanRef};
+use super::record::{Link, OwnedRecord, SpanRef};
 use super::recycler::Recycler;
 use crate::contract::PAGE;
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -53,6 +53,7 @@ fn links<const N: usize>() -> Links<N> {
     std::array::from_fn(|_| Link::default())
 }
 
+/// No link is null.
 struct Leaf(Links<{ LEAF / PAGE }>);
 
 struct Zone {
@@ -73,19 +74,24 @@ struct Bucket {
 
 #[repr(C)]
 pub(super) struct Table {
-    /// Of the leaves with one hash, the one that was written last.
+    /// Of the leaves with one hash, the one that was written last; at first a blank one.
     shortcuts: [AtomicPtr<Leaf>; 1 << SHORTCUT_BITS],
     buckets: [Bucket; 1 << BUCKET_BITS],
     /// Held to link and unlink nodes.
     nodes: Mutex<(Recycler<Zone>, Recycler<Leaf>)>,
+    /// What a page has until a span is entered under it: a record that is never opened.
+    nowhere: OwnedRecord,
 }
 
 impl Table {
     pub(super) fn new() -> Self {
+        let (nowhere, mut leaves) = (OwnedRecord::new(1), Recycler::default());
+        let blank = leaves.take(|| Leaf::of(nowhere.get()));
         Self {
-            shortcuts: std::array::from_fn(|_| AtomicPtr::new(null_mut())),
+            shortcuts: std::array::from_fn(|_| AtomicPtr::new(blank.as_ptr())),
             buckets: std::array::from_fn(|_| Bucket::default()),
-            nodes: Mutex::default(),
+            nodes: Mutex::new((Recycler::default(), leaves)),
+            nowhere,
         }
     }
 
@@ -105,9 +111,21 @@ impl Table {
 
     /// The record entered under the page of `address`, unless another leaf has taken the shortcut.
     #[inline]
-    pub(super) fn by_page(&self, address: usize) -> Option<SpanRef> {
-        // SAFETY: null, or a leaf of the recycler.
-        unsafe { self.shortcut(address).load(Acquire).as_ref() }?.link(address).get()
+    pub(super) fn by_page(&self, address: usize) -> SpanRef {
+        // SAFETY: it is a leaf of the recycler, whose links are not null.
+        unsafe { (*self.shortcut(address).load(Acquire)).link(address).get().unwrap_unchecked() }
+    }
+
+    #[inline(always)]
+    pub(super) fn nowhere(&self) -> SpanRef {
+        self.nowhere.get()
+    }
+
+    /// The one record that most likely describes `address`.
+    #[inline(always)]
+    pub(super) fn likely(&self, address: usize) -> Option<SpanRef> {
+        let span = self.by_page(address);
+        if span == self.nowhere() { self.by_start(address) } else { Some(span) }
     }
 
     /// The record entered under the first fine mark from `address` on: that of any long span that
@@ -218,7 +236,7 @@ impl Table {
             while bucket.number.load(Relaxed) != NO_ZONE {
                 bucket = bucket.next.get().unwrap_or_else(|| bucket.next.set(Box::default()));
             }
-            bucket.zone.store(zones.take().as_ptr(), Release);
+            bucket.zone.store(zones.take(Box::default).as_ptr(), Release);
             bucket.number.store(address / ZONE, Release);
             bucket.zone()
         })
@@ -228,7 +246,8 @@ impl Table {
     fn add_leaf<'a>(&self, zone: &'a Zone, address: usize) -> &'a Leaf {
         let (_, leaves) = &mut *self.nodes.lock();
         if zone.leaf(address).is_none() {
-            zone.leaf_link(address).store(leaves.take().as_ptr(), Release);
+            let leaf = leaves.take(|| Leaf::of(self.nowhere.get()));
+            zone.leaf_link(address).store(leaf.as_ptr(), Release);
         }
         zone.leaf(address).expect("the leaf was just linked")
     }
@@ -257,6 +276,10 @@ fn parts(
 }
 
 impl Leaf {
+    fn of(span: SpanRef) -> Box<Self> {
+        Box::new(Self(std::array::from_fn(|_| Link::to(span))))
+    }
+
     #[inline]
     fn link(&self, address: usize) -> &Link {
         &self.0[address % LEAF / PAGE]
@@ -336,12 +359,6 @@ impl Zone {
             }
         }
         None
-    }
-}
-
-impl Default for Leaf {
-    fn default() -> Self {
-        Self(links())
     }
 }
 

@@ -42,11 +42,18 @@ impl Errors {
     }
 }
 
-/// Frees a block that the caller owns.
+/// Frees a block that the caller owns, and keeps any error for `close`.
 #[inline(always)]
 pub(crate) fn drop_block(block: BlockRef) {
+    if !Cache::free_at_once(block.span, || Some(block)) {
+        drop_slowly(block);
+    }
+}
+
+#[inline(never)]
+fn drop_slowly(block: BlockRef) {
     if block.claim_own() {
-        drop_claimed(block);
+        let _always_ok = free_block(block, Errors::ReportLater);
     } else {
         drop_exported(block);
     }
@@ -64,20 +71,9 @@ fn drop_exported(block: BlockRef) {
     }
 }
 
-/// Frees a block that the caller has claimed, and keeps any error for `close`.
-#[inline(always)]
-pub(crate) fn drop_claimed(block: BlockRef) {
-    let _always_ok = free_block(block, Errors::ReportLater);
-}
-
 /// Frees a block that the caller has claimed.
 #[inline(always)]
 pub(super) fn free_block(block: BlockRef, errors: Errors) -> Result<(), Error> {
-    if Cache::free_at_once(block) { Ok(()) } else { free_slowly(block, errors) }
-}
-
-#[inline(always)]
-fn free_slowly(block: BlockRef, errors: Errors) -> Result<(), Error> {
     if block.span.is_slab() { free_in_slab(block, errors) } else { free_span(block.span, errors) }
 }
 

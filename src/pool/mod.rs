@@ -24,7 +24,7 @@ mod stats;
 
 #[cfg(target_os = "linux")]
 pub(crate) use export::Hold;
-pub(crate) use free::{drop_block, drop_claimed};
+pub(crate) use free::drop_block;
 pub(crate) use layout::Layout;
 pub(crate) use observer::{After, Call, Observer};
 pub(crate) use request::Request;

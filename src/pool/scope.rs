@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use super::free::{Errors, free_block, pool_of};
 use super::state::Pool;
+use crate::caches::Cache;
 use crate::contract::stream::Fence;
 use crate::error::{Error, ErrorKind};
-use crate::map::{AddressMap, BlockView};
+use crate::map::{AddressMap, BlockView, SpanRef};
 use crate::order::Timeline;
 
 /// The blocks that a caller may free: those of one manager, or of a whole registry.
@@ -21,15 +22,17 @@ pub(crate) struct Scope<'a> {
 impl Scope<'_> {
     #[inline(always)]
     pub(crate) fn free(self, ptr: NonNull<u8>) -> Result<(), Error> {
-        match self.map.claim_by_page(ptr.addr().get(), self.manager) {
-            Some(block) => free_block(block, Errors::Return),
-            None => self.free_by_probing(ptr),
+        let address = ptr.addr().get();
+        let span = self.map.by_page(address);
+        match Cache::free_at_once(span, || span.block_at(address, self.manager)) {
+            true => Ok(()),
+            false => self.claim_and_free(ptr, span),
         }
     }
 
     #[inline(never)]
-    fn free_by_probing(self, ptr: NonNull<u8>) -> Result<(), Error> {
-        match self.map.claim(ptr.addr().get(), self.manager) {
+    fn claim_and_free(self, ptr: NonNull<u8>, by_page: SpanRef) -> Result<(), Error> {
+        match self.map.claim(by_page, ptr.addr().get(), self.manager) {
             Some(block) => free_block(block, Errors::Return),
             None => self.free_lent(ptr),
         }

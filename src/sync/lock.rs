@@ -13,11 +13,11 @@ use std::ops::{Deref, DerefMut};
 use std::ptr;
 use std::sync::Arc;
 
-use super::barrier;
 use super::shim::atomic::AtomicUsize;
 use super::shim::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::shim::{UnsafeCell, back_off, scaled};
 use super::thread::{self, LockFlags};
+use super::{barrier, kind};
 
 /// How many turns in a row earn the bias. Each revocation doubles that, up to the second number.
 const STREAKS: (usize, usize) = (scaled(64, 1), 1 << 16);
@@ -51,7 +51,7 @@ impl<T, const KIND: usize> Lock<T, KIND> {
         Self::with_bias(value, true)
     }
 
-    /// Without `may_bias`, [`Self::enter_biased`] never succeeds.
+    /// Without `may_bias`, it is never biased.
     pub(crate) fn with_bias(value: T, may_bias: bool) -> Self {
         let needed = if may_bias { STREAKS.0 } else { usize::MAX };
         // Here, so that no fast path is the first to ask.
@@ -86,7 +86,43 @@ impl<T, const KIND: usize> Lock<T, KIND> {
         inside.store(self.address(), Release);
         let guard = self.guard(inside);
         flags.barrier.light();
-        (self.biased_to.load(Relaxed) == ptr::from_ref(flags).addr()).then_some(guard)
+        self.is_biased_to(flags).then_some(guard)
+    }
+
+    /// The same, at a lower cost.
+    ///
+    /// # Safety
+    ///
+    /// The caller does nothing under the guard that could take a lock.
+    #[inline(always)]
+    pub(crate) unsafe fn enter_briefly(&self) -> Option<Guard<'_, T>> {
+        // SAFETY: the caller's promise, and the test is the one that is asked for.
+        unsafe { Self::enter_briefly_if(self, |flags| self.is_biased_to(flags)) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::enter_briefly`]. If `has_bias` holds, the lock lives and is biased to this thread.
+    #[inline(always)]
+    pub(super) unsafe fn enter_briefly_if<'a>(
+        lock: *const Self,
+        has_bias: impl FnOnce(&LockFlags) -> bool,
+    ) -> Option<Guard<'a, T>> {
+        // SAFETY: as in `enter_biased`.
+        let flags = unsafe { thread::lock_flags() }?;
+        flags.briefly_inside.store(lock.addr(), Release);
+        flags.barrier.light();
+        if has_bias(flags) {
+            // SAFETY: the caller's promise.
+            return Some(unsafe { &*lock }.guard(&flags.briefly_inside));
+        }
+        flags.briefly_inside.store(0, Release);
+        None
+    }
+
+    #[inline(always)]
+    pub(super) fn is_biased_to(&self, flags: &LockFlags) -> bool {
+        self.biased_to.load(Relaxed) == ptr::from_ref(flags).addr()
     }
 
     #[inline(always)]
@@ -138,13 +174,17 @@ impl<T, const KIND: usize> Lock<T, KIND> {
             && self.biased_to.load(Relaxed) != 0
         {
             self.biased_to.store(0, Relaxed);
+            if KIND == kind::CACHE {
+                holder.terms.advance();
+            }
             holder.barrier.heavy();
             (history.streak, history.needed) = (0, STREAKS.1.min(2 * history.needed));
         }
-        history
-            .holder
-            .take_if(|holder| holder.inside[KIND].load(Acquire) != self.address())
-            .is_some()
+        let is_outside = |holder: &mut Arc<LockFlags>| {
+            let flags = [&holder.inside[KIND], &holder.briefly_inside];
+            flags.iter().all(|flag| flag.load(Acquire) != self.address())
+        };
+        history.holder.take_if(is_outside).is_some()
     }
 
     /// Counts this turn. If that earns the bias, enters by it, and returns the flag that says so.

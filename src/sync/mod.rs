@@ -12,6 +12,8 @@ mod mutex;
 mod once;
 mod readers;
 mod shim;
+mod stamp;
+mod term;
 pub(crate) mod thread;
 mod thread_key;
 
@@ -21,4 +23,7 @@ pub(crate) use lock::{Guard, Lock};
 pub(crate) use mutex::{Condvar, Gate, Mutex};
 pub(crate) use once::OnceBox;
 pub(crate) use readers::Readers;
-pub(crate) use shim::{ThreadId, atomic, current_thread, global, model_is_failing, scaled};
+pub(crate) use shim::{
+    Settled, ThreadId, atomic, current_thread, global, model_is_failing, scaled,
+};
+pub(crate) use stamp::Stamp;

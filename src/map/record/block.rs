@@ -3,10 +3,14 @@
 use std::num::NonZero;
 use std::ptr::NonNull;
 
-use super::fields::{END, LENT, LIVE, RECIPROCAL_BITS, SpanRef};
+use super::fields::{END, LENT, LIVE, SpanRef};
 use crate::map::label::LabelSet;
+use crate::sync::Settled;
 use crate::sync::atomic::AtomicU16;
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+/// Up to this block size, the errors of [`divide`] over a whole slab sum to less than a byte.
+pub(crate) const MAX_STAMPED: usize = 16 << 20;
 
 impl SpanRef {
     /// The block at `index`, which is zero or comes from one of this slab's lists.
@@ -24,36 +28,37 @@ impl SpanRef {
     /// it. Of racing calls, one wins. A lent block is left alone.
     #[inline(always)]
     pub(crate) fn claim(self, address: usize, manager: Option<NonZero<u64>>) -> Option<BlockRef> {
-        let (block, live) = self.candidate(address)?;
-        if !self.belongs_to(manager) {
-            return None;
-        }
-        block.state().compare_exchange(live, END as u16, AcqRel, Relaxed).ok().map(|_| block)
+        // The other fields may be of later generations than this, but then the state is another.
+        let live = self.generation.load(Acquire) as u16;
+        let offset = address.wrapping_sub(self.base.load(Acquire).addr());
+        let (index, _) = divide(offset, self.reciprocal.load(Acquire));
+        let block = self.block(index as u32);
+        let is_live = index < self.capacity()
+            && index.wrapping_mul(self.block_size.load(Acquire)) == offset
+            && self.belongs_to(manager)
+            && block.state().load(Acquire) == live;
+        (is_live && block.exchange(live, END as u16).is_ok()).then_some(block)
     }
 
-    /// The same for a block that the caller owns. Nobody races an owner, so this needs no atomic
-    /// operation.
+    /// The block that starts at `address`, if `manager` (when given) owns it, in a slab that the
+    /// caller keeps open. Its blocks are at most [`MAX_STAMPED`] bytes.
     #[inline(always)]
-    pub(crate) fn claim_own(self, address: usize) -> Option<BlockRef> {
-        let (block, live) = self.candidate(address)?;
-        (block.state().load(Acquire) == live).then(|| block.set_next(END)).map(|()| block)
+    pub(crate) fn block_at(
+        self,
+        address: usize,
+        manager: Option<NonZero<u64>>,
+    ) -> Option<BlockRef> {
+        // SAFETY: only opening writes these, which has happened before.
+        let (base, reciprocal, owner) =
+            unsafe { (self.base.settled(), self.reciprocal.settled(), self.manager.settled()) };
+        let (index, rest) = divide(address.wrapping_sub(base.addr()), reciprocal);
+        let is_start = rest < reciprocal && index < self.capacity();
+        (is_start && manager.is_none_or(|id| id.get() == owner)).then(|| self.block(index as u32))
     }
 
     #[inline(always)]
     fn belongs_to(self, manager: Option<NonZero<u64>>) -> bool {
         manager.is_none_or(|id| id.get() == self.manager.load(Acquire))
-    }
-
-    /// The block that seems to start at `address`, and the state that would confirm it. The fields
-    /// may be of later generations than the one read first, but then the state is another.
-    #[inline(always)]
-    fn candidate(self, address: usize) -> Option<(BlockRef, u16)> {
-        let generation = self.generation.load(Acquire);
-        let offset = address.wrapping_sub(self.base.load(Acquire).addr());
-        let index = self.index_near(offset);
-        let is_start =
-            index < self.capacity() && index.wrapping_mul(self.block_size.load(Acquire)) == offset;
-        is_start.then(|| (self.block(index as u32), generation as u16))
     }
 
     /// The live block that contains `address`, if what this returns [is current](BlockView::is_current).
@@ -67,7 +72,7 @@ impl SpanRef {
             return None;
         }
         let size = self.block_size.load(Acquire);
-        let near = self.index_near(offset);
+        let (near, _) = divide(offset, self.reciprocal.load(Acquire));
         let index = near - usize::from(near.wrapping_mul(size) > offset);
         let state = self.states().get(index)?.load(Acquire);
         // A resize in place starts no generation, so the length may be of another size than this.
@@ -92,12 +97,14 @@ impl SpanRef {
         };
         (state & LIVE != 0).then_some(view)
     }
+}
 
-    /// The index of the block at `offset`: exact at a block's start, at most one too high within.
-    #[inline]
-    fn index_near(self, offset: usize) -> usize {
-        ((offset as u64).wrapping_mul(self.reciprocal.load(Acquire)) >> RECIPROCAL_BITS) as usize
-    }
+/// The index of the block at `offset`, which is exact at a block's start and at most one too high
+/// within, and the fraction of that block that lies before `offset`.
+#[inline(always)]
+fn divide(offset: usize, reciprocal: u64) -> (usize, u64) {
+    let product = offset as u128 * u128::from(reciprocal);
+    ((product >> 64) as usize, product as u64)
 }
 
 /// A block that was live at one instant, with its record's fields as they were then.
@@ -130,14 +137,13 @@ impl BlockView {
 
     /// Takes the block out of use, unless someone else has since it was seen.
     pub(crate) fn claim(&self) -> bool {
-        self.block.state().compare_exchange(self.state, END as u16, AcqRel, Relaxed).is_ok()
+        self.block.exchange(self.state, END as u16).is_ok()
     }
 
     /// Makes every free of the block take a slow path, unless it has been freed since it was seen.
     #[cfg(target_os = "linux")]
     pub(crate) fn mark_lent(&self) -> bool {
-        let marked =
-            self.block.state().compare_exchange(self.state, self.state | LENT, AcqRel, Acquire);
+        let marked = self.block.exchange(self.state, self.state | LENT);
         marked.is_ok() || marked == Err(self.state | LENT)
     }
 
@@ -160,6 +166,13 @@ impl BlockRef {
         debug_assert!((self.index as usize) < self.span.capacity());
         // SAFETY: the index is that of one of the span's blocks.
         unsafe { self.span.states().get_unchecked(self.index as usize) }
+    }
+
+    /// Changes a state that the caller has seen, and which the slab's owner may be changing too.
+    #[inline(always)]
+    fn exchange(self, seen: u16, new: u16) -> Result<u16, u16> {
+        self.span.stamp.share();
+        self.state().compare_exchange(seen, new, AcqRel, Acquire)
     }
 
     #[inline]
@@ -189,11 +202,17 @@ impl BlockRef {
         self.state().store(self.span.generation.load(Relaxed) as u16, Release);
     }
 
+    /// Whether it is live, and not lent.
+    #[inline(always)]
+    pub(crate) fn is_simply_live(self) -> bool {
+        self.state().load(Acquire) == self.span.generation.load(Relaxed) as u16
+    }
+
     /// Takes a block that the caller owns out of use, unless it is not live. Nobody races an owner,
     /// so this needs no atomic operation.
     #[inline]
     pub(crate) fn claim_own(self) -> bool {
-        let is_live = self.state().load(Relaxed) == self.span.generation.load(Relaxed) as u16;
+        let is_live = self.is_simply_live();
         if is_live {
             self.set_next(END);
         }

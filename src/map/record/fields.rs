@@ -9,7 +9,7 @@ use crate::contract::span::{RegionId, Span};
 use crate::map::label::LabelSet;
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::sync::atomic::{AtomicPtr, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
-use crate::sync::{Mutex, OnceBox};
+use crate::sync::{Mutex, OnceBox, Stamp};
 
 /// The index of a size class.
 pub(crate) type Class = u8;
@@ -22,7 +22,6 @@ pub(super) const LIVE: u16 = 0x8000;
 /// With `LIVE`: the block was handed out while a stream's earlier free of it was still pending,
 /// or it has been exported.
 pub(super) const LENT: u16 = 0x4000;
-pub(super) const RECIPROCAL_BITS: u32 = 48;
 
 /// Followed in memory by `capacity` block states.
 #[repr(C)]
@@ -37,10 +36,11 @@ pub(crate) struct Record {
     pub(crate) remote: AtomicU64,
     /// The next slab in the owner's inbox.
     pub(crate) inbox_next: Link,
-    /// The most provider memory that a slab can keep from being released.
-    pub(crate) pins: AtomicUsize,
-    /// While the span is parked: the size of the one that `slab.next` leads to.
-    pub(crate) next_size: AtomicUsize,
+    /// Of a slab: the most provider memory that it can keep from being released. Of a parked span:
+    /// the size of the one that `slab.next` leads to.
+    pub(crate) other_size: AtomicUsize,
+    /// The sub-pool, whose type is a layer above this one.
+    pub(super) pool: AtomicPtr<()>,
 
     // The second line is all that a free reads. It is written when the span opens or closes.
     /// Its low half is the state of a live block.
@@ -50,11 +50,11 @@ pub(crate) struct Record {
     /// The bytes that blocks cover; zero while the record is closed.
     pub(super) len: AtomicUsize,
     pub(super) block_size: AtomicUsize,
-    /// Turns an offset into a block index with a multiplication; zero for a single block.
+    /// 2⁶⁴ over the block size, rounded up, which divides by multiplying; zero for a single block.
     pub(super) reciprocal: AtomicU64,
     pub(super) manager: AtomicU64,
-    /// The sub-pool, whose type is a layer above this one.
-    pub(super) pool: AtomicPtr<()>,
+    /// Lets the thread that made a slab free to it with no atomic operation, until another frees to it.
+    pub(crate) stamp: Stamp,
     /// The thread cache that owns the slab, or null. Changes only under that cache's lock.
     pub(crate) owner: AtomicPtr<()>,
 
@@ -144,8 +144,7 @@ impl SpanRef {
     #[inline(always)]
     pub(crate) fn open(self, info: &SpanInfo) {
         let (block_size, blocks) = info.cut.unwrap_or((info.span.size, 1));
-        let reciprocal =
-            info.cut.map_or(0, |_| (1_u64 << RECIPROCAL_BITS).div_ceil(block_size as u64));
+        let reciprocal = info.cut.map_or(0, |_| u64::MAX / block_size as u64 + 1);
         self.base.store(info.base.as_ptr(), Release);
         self.block_size.store(block_size, Release);
         self.reciprocal.store(reciprocal, Release);
@@ -169,6 +168,7 @@ impl SpanRef {
     /// Makes the record describe nothing. None of its blocks is live.
     #[inline]
     pub(crate) fn close(self) {
+        self.stamp.clear();
         self.len.store(0, Release);
         self.advance();
     }
@@ -255,6 +255,10 @@ impl Default for Link {
 }
 
 impl Link {
+    pub(crate) fn to(span: SpanRef) -> Self {
+        Self(AtomicPtr::new(span.0.as_ptr()))
+    }
+
     #[inline]
     pub(crate) fn get(&self) -> Option<SpanRef> {
         NonNull::new(self.0.load(Acquire)).map(SpanRef)

@@ -9,6 +9,6 @@ mod fields;
 mod notes;
 mod owned;
 
-pub(crate) use block::{BlockRef, BlockView};
+pub(crate) use block::{BlockRef, BlockView, MAX_STAMPED};
 pub(crate) use fields::{Class, END, Link, SpanInfo, SpanOwner, SpanRef};
 pub(super) use owned::OwnedRecord;

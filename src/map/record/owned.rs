@@ -39,8 +39,8 @@ impl OwnedRecord {
             token: AtomicUsize::new(0),
             remote: AtomicU64::new(0),
             inbox_next: Link::default(),
-            pins: AtomicUsize::new(0),
-            next_size: AtomicUsize::new(0),
+            other_size: AtomicUsize::new(0),
+            stamp: Default::default(),
             label_set: AtomicPtr::new(null_mut()),
             region_base: AtomicPtr::new(null_mut()),
             region_size: AtomicUsize::new(0),
@@ -57,6 +57,7 @@ impl OwnedRecord {
         Self(SpanRef(record))
     }
 
+    #[inline]
     pub(in crate::map) fn get(&self) -> SpanRef {
         self.0
     }
