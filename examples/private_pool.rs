@@ -37,3 +37,8 @@ fn main() -> Result<(), Error> {
     println!("The graph's 8 MiB stayed in place for as long as its pool lived.");
     Ok(())
 }
+
+#[test]
+fn it_runs() {
+    main().unwrap();
+}

@@ -13,7 +13,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mapping = |(): &()| Ok(SubPool::new(Host::new().with_shared_pages(true)));
     let manager = PoolManager::<(), Arena, _>::builder(mapping).build()?;
 
-    if std::env::args().any(|argument| argument == "--child") {
+    if std::env::var_os("AS_CHILD").is_some() {
         let mut handle = Vec::new();
         std::io::stdin().read_to_end(&mut handle)?;
         let block = Importer::new(manager.sub_pool(&())?).open(&handle)?;
@@ -30,8 +30,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     };
 
     // The handle is plain bytes, so any channel will do.
-    let mut child =
-        Command::new(std::env::current_exe()?).arg("--child").stdin(Stdio::piped()).spawn()?;
+    let mut child = Command::new(std::env::current_exe()?)
+        .env("AS_CHILD", "1")
+        .stdin(Stdio::piped())
+        .spawn()?;
     child.stdin.take().ok_or("the child has no input")?.write_all(export.as_bytes())?;
     assert!(child.wait()?.success());
 
@@ -39,4 +41,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     assert_eq!(unsafe { block.as_ptr().read() }, 42);
     println!("The child doubled the parent's 21.");
     Ok(())
+}
+
+#[test]
+fn it_runs() {
+    main().unwrap();
 }

@@ -32,3 +32,8 @@ fn main() -> Result<(), Error> {
     println!("48 MiB slept, and woke at {:p} with their contents.", weights.as_ptr());
     Ok(())
 }
+
+#[test]
+fn it_runs() {
+    main().unwrap();
+}

@@ -49,3 +49,8 @@ fn main() -> Result<(), Error> {
     assert_eq!(buffers.on_host.lock().unwrap().len(), 2);
     Ok(())
 }
+
+#[test]
+fn it_runs() {
+    main().unwrap();
+}

@@ -4,10 +4,10 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use super::bins::{self, Bins, EmptySlabs};
+use super::classes::is_aligned;
 use super::remote::{Batch, Inbox};
 use super::spares::Spares;
 use crate::backing::{Backing, LocalCount};
-use crate::contract::PAGE;
 use crate::map::{BlockRef, Class, END, MAX_STAMPED, SpanRef};
 use crate::sync::atomic::AtomicBool;
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -122,10 +122,7 @@ impl Cache {
         let size = slab.block_size();
         // SAFETY: `Classes::new` has checked that. It spares a small alignment the test below.
         unsafe { std::hint::assert_unchecked(size.is_multiple_of(8)) };
-        // One test for three things: `align` is a power of two, at most a page, and divides the
-        // block size.
-        let is_aligned = (size | PAGE | align) & align.wrapping_sub(1) == 0;
-        (is_aligned && local.used.try_add(size)).then(|| local.bins.pop(class, slab))
+        (is_aligned(size, align) && local.used.try_add(size)).then(|| local.bins.pop(class, slab))
     }
 
     /// The fast path of freeing: takes back the block that `find` gives, if `slab` has this thread's
@@ -133,9 +130,10 @@ impl Cache {
     /// may stay so. The record may be any that the address map has.
     #[inline(always)]
     pub(crate) fn free_at_once(slab: SpanRef, find: impl FnOnce() -> Option<BlockRef>) -> bool {
+        let Some(owner) = NonNull::new(slab.owner.load(Relaxed)) else { return false };
         // SAFETY: a slab is stamped under its owner's lock, which starts the cache, and loses the
         // stamp when it is adopted or closed. Nothing below takes a lock.
-        let entered = unsafe { slab.stamp.enter::<Local>(slab.owner.load(Relaxed).cast()) };
+        let entered = unsafe { slab.stamp.enter::<Local>(owner.cast().as_ptr()) };
         let Some(mut local) = entered else { return false };
         let Some(block) = find() else { return false };
         let is_simple = block.is_simply_live()
@@ -301,12 +299,16 @@ impl<'a> Locked<'a> {
         slab.slab.taken.store(taken, Relaxed);
         slab.slab.class.store(class.into(), Relaxed);
         slab.owner.store(self.cache().as_owner(), Release);
-        if slab.block_size() <= MAX_STAMPED {
-            slab.stamp.issue(&self.cache().local);
-        }
         self.local.spares.gain(slab);
         if first_free != END {
             self.local.bins.link(slab);
+        }
+    }
+
+    /// Lets this thread free to a new slab, none of whose blocks is live yet, on the fast path.
+    pub(crate) fn stamp(&self, slab: SpanRef) {
+        if slab.block_size() <= MAX_STAMPED {
+            slab.stamp.issue(&self.cache().local);
         }
     }
 

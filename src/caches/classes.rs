@@ -20,6 +20,12 @@ pub(crate) struct Classes {
     has_short_slabs: bool,
 }
 
+/// One test for three things: `align` is a power of two, at most a page, and divides `block_size`.
+#[inline(always)]
+pub(super) fn is_aligned(block_size: usize, align: usize) -> bool {
+    (block_size | PAGE | align) & align.wrapping_sub(1) == 0
+}
+
 impl Classes {
     /// Checks a strategy's classes, and tabulates them up to `largest_guessed` bytes.
     pub(crate) fn new(plan: &Plan, largest_guessed: usize) -> Result<Self, Error> {
@@ -63,6 +69,12 @@ impl Classes {
     #[inline]
     pub(crate) fn guess(&self, size: usize, align: usize) -> Option<Class> {
         self.table.get((size.wrapping_sub(1) | align.wrapping_sub(1)) / STEP).copied()
+    }
+
+    /// Whether `class` exists, and `align` is a power of two at which all its blocks start.
+    #[inline]
+    pub(crate) fn is_aligned(&self, class: Class, align: usize) -> bool {
+        self.sizes.get(usize::from(class)).is_some_and(|&(block, _)| is_aligned(block, align))
     }
 
     /// The smallest class whose blocks have this size and alignment.

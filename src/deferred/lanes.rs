@@ -1,228 +1,213 @@
-//! A lane for each stream, with the blocks that it has freed.
+//! A lane for each stream, in shards, so that streams seldom share a lock.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
 
-use crate::contract::span::SpanRequest;
-use crate::map::{BlockRef, Class};
-use crate::order::{Ticket, Timeline};
+use super::lane::{Freed, Lane, Wanted};
+use crate::backing::{Backing, LocalCount};
+use crate::map::{BlockRef, Loan};
+use crate::order::Timeline;
+use crate::sync::{Guard, Lock, Mutex, OnceBox, Padded, kind, scaled};
 
-/// A block, and the epoch of its free.
-pub(crate) type Freed = (BlockRef, u64);
-
-/// Which of a lane's blocks would serve a request.
-#[derive(Clone, Copy)]
-pub(crate) enum Wanted {
-    OfSlab(Class),
-    /// One of this size or, on a last try, any larger one.
-    Unpooled(SpanRequest),
-}
-
-pub(super) struct Lane {
-    id: u64,
-    pub(super) timeline: Arc<Timeline>,
-    /// The heap that last served the stream.
-    pub(super) home: usize,
-    /// Slabs' blocks by class, the latest last.
-    stacks: Vec<Vec<Freed>>,
-    /// How many blocks those have.
-    stacked: usize,
-    /// Blocks with a region to themselves, by size and address.
-    unpooled: BTreeMap<(usize, usize), Freed>,
-    /// No block has a later epoch.
-    latest: u64,
-    /// No block has this epoch or an earlier one.
-    swept_to: u64,
-    /// Blocks pushed since the stacks were last searched for whole slabs.
-    fresh: usize,
-    /// Whether it is in [`Lanes::queue`].
-    is_queued: bool,
-}
-
-impl Lane {
-    #[inline]
-    fn put_back(&mut self, (block, epoch): Freed) {
-        if block.span.is_slab() {
-            let class = usize::from(block.span.class());
-            if class >= self.stacks.len() {
-                self.stacks.resize_with(class + 1, Vec::new);
-            }
-            self.stacks[class].push((block, epoch));
-            self.stacked += 1;
-        } else {
-            let key = (block.span.block_size(), block.ptr().addr().get());
-            self.unpooled.insert(key, (block, epoch));
-        }
-        self.latest = self.latest.max(epoch);
-        self.swept_to = self.swept_to.min(epoch - 1);
-    }
-
-    #[inline(always)]
-    pub(super) fn pop(&mut self, wanted: Wanted) -> Option<Freed> {
-        match wanted {
-            Wanted::OfSlab(class) => {
-                self.stacks.get_mut(usize::from(class))?.pop().inspect(|_| self.stacked -= 1)
-            }
-            Wanted::Unpooled(request) => self.pop_unpooled(request),
-        }
-    }
-
-    fn pop_unpooled(&mut self, request: SpanRequest) -> Option<Freed> {
-        let most = if request.is_last_try() { usize::MAX } else { request.size };
-        let mut fitting = self.unpooled.range((request.size, 0)..=(most, usize::MAX));
-        let (&key, _) = fitting.find(|((_, address), _)| address.is_multiple_of(request.align))?;
-        self.unpooled.remove(&key)
-    }
-
-    pub(super) fn has_unpooled(&self) -> bool {
-        !self.unpooled.is_empty()
-    }
-
-    fn is_empty(&self) -> bool {
-        self.stacked == 0 && self.unpooled.is_empty()
-    }
-
-    /// The ticket that covers every block or, of a retired stream, all its work.
-    pub(super) fn ticket(&self) -> Option<Ticket> {
-        let epoch = self.timeline.last_epoch().or((!self.is_empty()).then_some(self.latest))?;
-        Some(Ticket { timeline: self.timeline.clone(), epoch })
-    }
-
-    /// Moves the blocks that were freed by `epoch` to `taken`.
-    pub(super) fn take_through(&mut self, epoch: u64, taken: &mut Vec<BlockRef>) {
-        if self.is_empty() || self.swept_to >= epoch {
-            return;
-        }
-        self.swept_to = epoch;
-        let before = taken.len();
-        for stack in &mut self.stacks {
-            taken.extend(stack.extract_if(.., |freed| freed.1 <= epoch).map(|(block, _)| block));
-        }
-        self.stacked -= taken.len() - before;
-        self.unpooled.retain(|_, freed| {
-            taken.extend((freed.1 <= epoch).then_some(freed.0));
-            freed.1 > epoch
-        });
-    }
-
-    /// Takes every block of a slab. Unless `always`, only if enough are new to pay for a search.
-    pub(super) fn take_stacked(&mut self, always: bool) -> Vec<Freed> {
-        if self.stacked == 0 || !(always || 2 * self.fresh >= self.stacked) {
-            return Vec::new();
-        }
-        (self.stacked, self.fresh) = (0, 0);
-        self.stacks.iter_mut().flat_map(|stack| stack.drain(..)).collect()
-    }
-
-    pub(super) fn blocks(&self) -> impl Iterator<Item = &Freed> {
-        self.stacks.iter().flatten().chain(self.unpooled.values())
-    }
-
-    #[cfg(feature = "testing")]
-    pub(super) fn is_consistent(&self) -> bool {
-        let is_sound = |(block, epoch): &Freed| {
-            !block.is_live() && (self.swept_to + 1..=self.latest).contains(epoch)
-        };
-        self.blocks().all(is_sound)
-            && self.blocks().count() == self.stacked + self.unpooled.len()
-            && (self.is_queued || self.is_empty())
-    }
-}
+const SHARDS: usize = scaled(64, 1);
 
 /// A lane stays until its timeline is finished, so that no heap holds the last reference to one
 /// whose drop would run the user's code.
-#[derive(Default)]
 pub(super) struct Lanes {
-    lanes: Vec<Lane>,
-    positions: HashMap<u64, usize>,
-    /// Calls come in runs on one stream, so the last lane found is tried first.
-    last: usize,
-    /// The ids of the lanes that have blocks or whose streams are retired, and of some others.
-    queue: VecDeque<u64>,
+    shards: [OnceBox<Padded<Lock<Shard, { kind::LEAF }>>>; SHARDS],
+    queue: Mutex<Queue>,
+    pub(super) backing: Arc<Backing>,
+}
+
+#[derive(Default)]
+struct Shard {
+    /// The lane that was found last, which is usually the only one.
+    front: Option<Lane>,
+    others: HashMap<u64, Lane>,
+    used: LocalCount,
+}
+
+/// The lanes that have blocks or whose streams are retired, and some others.
+#[derive(Default)]
+struct Queue {
+    /// By turn.
+    ids: BTreeMap<u64, u64>,
+    turns: u64,
+    /// The turn that is next.
+    cursor: u64,
+}
+
+/// One lane, with its shard's lock.
+pub(crate) struct Locked<'a> {
+    shard: Guard<'a, Shard>,
+    lanes: &'a Lanes,
 }
 
 impl Lanes {
-    #[inline(always)]
-    pub(super) fn get(&mut self, id: u64) -> Option<&mut Lane> {
-        if self.lanes.get(self.last).is_none_or(|lane| lane.id != id) {
-            self.last = *self.positions.get(&id)?;
+    pub(super) fn new(backing: Arc<Backing>) -> Self {
+        Self {
+            shards: std::array::from_fn(|_| OnceBox::default()),
+            queue: Mutex::default(),
+            backing,
         }
-        self.lanes.get_mut(self.last)
     }
 
-    /// Makes a lane for `timeline`, and returns whether it had none.
-    pub(super) fn add(&mut self, timeline: &Arc<Timeline>) -> bool {
-        if self.positions.contains_key(&timeline.id) {
-            return false;
-        }
-        self.positions.insert(timeline.id, self.lanes.len());
-        self.lanes.push(Lane {
-            id: timeline.id,
-            timeline: timeline.clone(),
-            home: 0,
-            stacks: Vec::new(),
-            stacked: 0,
-            unpooled: BTreeMap::new(),
-            latest: 0,
-            swept_to: 0,
-            fresh: 0,
-            is_queued: false,
-        });
-        self.enqueue(timeline.id);
-        true
+    #[inline(always)]
+    pub(super) fn lock(&self, id: u64) -> Option<Locked<'_>> {
+        let mut shard = self.shards[id as usize % SHARDS].get()?.lock();
+        shard.find(id).then_some(Locked { shard, lanes: self })
     }
 
-    /// Adds a block to the lane `id`, which exists. One that `is_new` was not in it just now.
-    #[inline(always)]
-    pub(super) fn push(&mut self, id: u64, freed: Freed, is_new: bool) {
-        let lane = self.get(id).expect("the stream has a lane");
-        lane.put_back(freed);
-        lane.fresh += usize::from(is_new);
-        if !lane.is_queued {
-            self.enqueue(id);
+    /// The lane of `timeline`, and whether that is new.
+    pub(super) fn lock_or_add(&self, timeline: &Arc<Timeline>) -> (Locked<'_>, bool) {
+        let shard = self.shards[timeline.id as usize % SHARDS].get_or_set(Box::default);
+        let mut locked = Locked { shard: shard.lock(), lanes: self };
+        let is_new = !locked.shard.find(timeline.id);
+        if is_new {
+            locked.shard.put_in_front(Lane::new(timeline.clone()));
+            locked.enqueue();
         }
+        (locked, is_new)
+    }
+
+    /// Visits the next `count` lanes of the queue. Those that need no more looking at leave it instead,
+    /// and a finished stream's lane goes with that.
+    pub(super) fn rotate(&self, count: usize, mut visit: impl FnMut(&Lane)) {
+        let mut queue = self.queue.lock();
+        let in_turn = queue.ids.range(queue.cursor..).chain(queue.ids.range(..queue.cursor));
+        let next: Vec<_> = in_turn.take(count).map(|(&turn, &id)| (turn, id)).collect();
+        queue.cursor = next.last().map_or(0, |(turn, _)| turn + 1);
+        drop(queue);
+        for mut locked in next.into_iter().filter_map(|(_, id)| self.lock(id)) {
+            if locked.lane().ticket().is_some() {
+                visit(locked.lane());
+            } else {
+                locked.dequeue();
+                locked.remove_if_spent();
+            }
+        }
+    }
+
+    /// Visits every lane, and returns the used bytes that the shared counters do not have.
+    pub(super) fn inspect(&self, mut visit: impl FnMut(&Lane)) -> usize {
+        let shards = self.shards.iter().filter_map(OnceBox::get).map(|shard| shard.lock());
+        let unpublished = |shard: Guard<'_, Shard>| {
+            shard.front.iter().chain(shard.others.values()).for_each(&mut visit);
+            shard.used.unpublished()
+        };
+        shards.map(unpublished).sum()
+    }
+}
+
+impl Drop for Lanes {
+    fn drop(&mut self) {
+        for shard in self.shards.iter().filter_map(OnceBox::get) {
+            let mut shard = std::mem::take(&mut *shard.lock());
+            // The manager's totals outlive this count.
+            shard.used.publish(self.backing.account());
+            if self.backing.budget().is_abandoned() {
+                // Dropping a fence would call the driver.
+                std::mem::forget(shard);
+            }
+        }
+    }
+}
+
+impl Shard {
+    /// Brings the lane `id` to the front, if there is one.
+    #[inline(always)]
+    fn find(&mut self, id: u64) -> bool {
+        self.front.as_ref().is_some_and(|lane| lane.id == id) || self.find_among_others(id)
     }
 
     #[cold]
-    pub(super) fn enqueue(&mut self, id: u64) {
-        if self.get(id).is_some_and(|lane| !std::mem::replace(&mut lane.is_queued, true)) {
-            self.queue.push_back(id);
+    fn find_among_others(&mut self, id: u64) -> bool {
+        self.others.remove(&id).map(|lane| self.put_in_front(lane)).is_some()
+    }
+
+    fn put_in_front(&mut self, lane: Lane) {
+        self.others.extend(self.front.replace(lane).map(|other| (other.id, other)));
+    }
+}
+
+impl Locked<'_> {
+    #[inline(always)]
+    pub(super) fn lane(&mut self) -> &mut Lane {
+        self.shard.front.as_mut().expect("the lane is in front")
+    }
+
+    /// The heap that last served the stream.
+    #[inline(always)]
+    pub(crate) fn home(&mut self) -> &mut usize {
+        &mut self.lane().home
+    }
+
+    /// Hands out again a block that the stream has freed.
+    #[inline(always)]
+    pub(crate) fn lend(&mut self, wanted: Wanted) -> Option<BlockRef> {
+        let freed = self.lane().pop(wanted)?;
+        Some(self.hand_out(freed))
+    }
+
+    /// Makes live a block that is pending on the stream until an epoch, which may be complete.
+    #[inline(always)]
+    pub(crate) fn hand_out(&mut self, (block, epoch): Freed) -> BlockRef {
+        let Lane { id, timeline, .. } = self.lane();
+        match timeline.has_completed(epoch) {
+            true => block.make_live(),
+            false => block.lend(Loan { stream: *id, epoch }),
+        }
+        let account = self.lanes.backing.account();
+        self.shard.used.add(block.span.block_size(), LocalCount::BATCH, account);
+        block
+    }
+
+    /// Stops counting a claimed block as used.
+    #[inline(always)]
+    pub(crate) fn count_unused(&mut self, block: BlockRef) {
+        let account = self.lanes.backing.account();
+        self.shard.used.subtract(block.span.block_size(), LocalCount::BATCH, account);
+    }
+
+    /// Leaves a block, which is unpooled or of a slab, in the lane.
+    #[inline(always)]
+    pub(crate) fn push(&mut self, freed: Freed) {
+        self.lane().push(freed, true);
+        self.enqueue();
+        self.lanes.backing.note_idle();
+    }
+
+    /// The same for blocks that are not worth another search for whole slabs.
+    pub(crate) fn put_back(&mut self, blocks: impl IntoIterator<Item = Freed>) {
+        blocks.into_iter().for_each(|freed| self.lane().push(freed, false));
+        self.enqueue();
+        self.lanes.backing.keep_candidate();
+    }
+
+    #[inline(always)]
+    pub(super) fn enqueue(&mut self) {
+        #[cold]
+        fn add(lane: &mut Lane, queue: &Mutex<Queue>) {
+            let Queue { ids, turns, .. } = &mut *queue.lock();
+            *turns += 1;
+            ids.insert(*lane.turn.insert(*turns), lane.id);
+        }
+        let queue = &self.lanes.queue;
+        if self.lane().turn.is_none() {
+            add(self.lane(), queue);
         }
     }
 
-    /// The ids of the next `count` lanes in the queue, which then go to its back. Those that need
-    /// no more looking at leave it, and a finished stream's lane goes with that.
-    pub(super) fn rotate(&mut self, count: usize) -> Vec<u64> {
-        let mut ids = Vec::new();
-        for _ in 0..count.min(self.queue.len()) {
-            let id = self.queue.pop_front().expect("the queue is that long");
-            let Some(lane) = self.get(id) else { continue };
-            lane.is_queued = lane.ticket().is_some();
-            if lane.is_queued {
-                self.queue.push_back(id);
-                ids.push(id);
-            } else {
-                self.remove_if_spent(id);
-            }
-        }
-        ids
+    fn dequeue(&mut self) {
+        self.lane().turn.take().inspect(|turn| _ = self.lanes.queue.lock().ids.remove(turn));
     }
 
-    pub(super) fn remove_if_spent(&mut self, id: u64) {
-        // A failed timeline stays: a loan from it must still end in quarantine.
-        let is_spent = |lane: &mut Lane| {
-            lane.is_empty() && lane.timeline.is_finished() && lane.timeline.health().is_ok()
-        };
-        if self.get(id).is_some_and(is_spent) {
-            self.lanes.swap_remove(self.last);
-            self.positions.remove(&id);
-            self.positions.extend(self.lanes.get(self.last).map(|moved| (moved.id, self.last)));
+    pub(super) fn remove_if_spent(mut self) {
+        if self.lane().is_spent() {
+            self.dequeue();
+            self.shard.front = None;
         }
-    }
-
-    pub(super) fn iter(&self) -> impl Iterator<Item = &Lane> {
-        self.lanes.iter()
     }
 }

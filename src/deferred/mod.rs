@@ -5,11 +5,13 @@
 //! back to its heap, to be split and merged, and the heap keeps its range pending.
 
 mod held;
+mod lane;
 mod lanes;
 mod owner;
 
-pub(crate) use lanes::{Freed, Wanted};
-pub(crate) use owner::{DeferredFrees, Locked, Reach};
+pub(crate) use lane::{Freed, Wanted};
+pub(crate) use lanes::Locked;
+pub(crate) use owner::{DeferredFrees, Reach};
 
 #[cfg(all(test, not(loom)))]
 mod tests;

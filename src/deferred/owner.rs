@@ -5,14 +5,15 @@ use std::sync::{Arc, Weak};
 use hashbrown::HashMap;
 
 use super::held::{Held, HeldBlocks};
-use super::lanes::{Freed, Lane, Lanes, Wanted};
-use crate::backing::{Backing, LocalCount};
+use super::lane::{Freed, Lane};
+use super::lanes::{Lanes, Locked};
+use crate::backing::{Backing, Budget};
 use crate::error::{Error, ErrorKind};
-use crate::map::{BlockRef, BlockView};
+use crate::map::{BlockRef, Claimed, Loan};
 use crate::order::{Listener, Ticket, Tickets, Timeline};
 use crate::sync::atomic::AtomicBool;
-use crate::sync::atomic::Ordering::{Acquire, Release};
-use crate::sync::{Guard, Lock, OnceBox, Padded, kind};
+use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use crate::sync::{Mutex, OnceBox};
 
 /// How many lanes, and how many held blocks that are not ready, a glance looks at.
 const GLANCE: usize = 8;
@@ -29,33 +30,19 @@ pub(crate) enum Reach<'a> {
     All,
 }
 
+/// Invariants: no block here is live or counts as used. A lane with blocks is in the queue.
 pub(crate) struct DeferredFrees {
-    state: Padded<Lock<State, { kind::LEAF }>>,
-    /// Whether `state` has ever had a lane or a held block.
+    lanes: Lanes,
+    held: Mutex<HeldBlocks>,
+    /// The tickets of each live block that has been exported, which is marked as lent too.
+    exported: Mutex<HashMap<usize, Tickets>>,
+    /// Whether that has any.
+    has_exports: AtomicBool,
+    /// Whether there has ever been a lane or a held block.
     is_used: AtomicBool,
     is_supported: OnceBox<bool>,
     /// Told when a stream that has a lane is synchronised or retired.
     listener: Weak<dyn Listener>,
-    backing: Arc<Backing>,
-}
-
-/// Invariants: no block here is live or counts as used. Each lent block is in `loans`.
-#[derive(Default)]
-struct State {
-    lanes: Lanes,
-    /// The stream and epoch of each live block that was pending when it was handed out.
-    loans: HashMap<usize, (u64, u64)>,
-    /// The ticket of each live block that has been exported, which is marked as lent too.
-    exported: HashMap<usize, Tickets>,
-    held: HeldBlocks,
-    used: LocalCount,
-    is_retired: bool,
-}
-
-/// The lanes, locked. The caller's stream has one.
-pub(crate) struct Locked<'a> {
-    state: Guard<'a, State>,
-    backing: &'a Backing,
 }
 
 /// Where the bytes of the blocks that are put off are.
@@ -70,8 +57,13 @@ pub(crate) struct DeferredBytes {
 
 impl DeferredFrees {
     pub(crate) fn new(backing: Arc<Backing>, listener: Weak<dyn Listener>) -> Self {
-        let (state, is_used, is_supported) = Default::default();
-        Self { state, is_used, is_supported, listener, backing }
+        let (held, exported, has_exports, is_used, is_supported) = Default::default();
+        let lanes = Lanes::new(backing);
+        Self { lanes, held, exported, has_exports, is_used, is_supported, listener }
+    }
+
+    fn budget(&self) -> &Budget {
+        self.lanes.backing.budget()
     }
 
     pub(crate) fn is_used(&self) -> bool {
@@ -79,50 +71,106 @@ impl DeferredFrees {
     }
 
     pub(crate) fn supports_streams(&self) -> bool {
-        let known = self.is_supported.get();
-        *known.unwrap_or_else(|| self.is_supported.set(self.backing.supports_streams().into()))
+        *self.is_supported.get_or_set(|| self.lanes.backing.supports_streams().into())
     }
 
+    /// The lane of a stream that has been here before.
     #[inline(always)]
-    pub(crate) fn lock(&self) -> Locked<'_> {
-        Locked { state: self.state.lock(), backing: &self.backing }
+    pub(crate) fn known_lane(&self, stream: &Timeline) -> Option<Locked<'_>> {
+        self.lanes.lock(stream.id)
     }
 
+    /// The lane of a stream that may be new here.
     #[inline(always)]
-    pub(crate) fn lock_if_known(&self, stream: &Timeline) -> Option<Locked<'_>> {
-        let mut locked = self.lock();
-        locked.state.lanes.get(stream.id).is_some().then_some(locked)
-    }
-
-    /// Locks the lanes, among which `stream` then has one.
-    #[inline(always)]
-    pub(crate) fn lock_with(&self, stream: &Arc<Timeline>) -> Result<Locked<'_>, Error> {
-        self.lock_if_known(stream).map_or_else(|| self.add_lane(stream), Ok)
+    pub(crate) fn admit(&self, stream: &Arc<Timeline>) -> Result<Locked<'_>, Error> {
+        self.known_lane(stream).map_or_else(|| self.admit_new(stream), Ok)
     }
 
     #[cold]
-    fn add_lane(&self, stream: &Arc<Timeline>) -> Result<Locked<'_>, Error> {
+    fn admit_new(&self, stream: &Arc<Timeline>) -> Result<Locked<'_>, Error> {
         if !self.supports_streams() {
             let message = "the device does not support stream-ordered memory";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         // Streams come and go; this keeps the lanes of those that have gone from piling up.
-        let tickets = self.next_tickets(3, |_| true).1;
-        for ticket in tickets.iter().filter(|ticket| ticket.timeline.is_retired()) {
-            self.backing.budget().poll(ticket);
+        for ticket in self.next_tickets(3, |lane| lane.timeline.is_retired()).1 {
+            self.budget().poll(&ticket);
         }
         self.is_used.store(true, Release);
-        let mut locked = self.lock();
-        if locked.state.lanes.add(stream) {
+        Ok(self.lane(stream))
+    }
+
+    /// The lane of a stream that has been admitted, even if that has ended since.
+    pub(crate) fn lane(&self, stream: &Arc<Timeline>) -> Locked<'_> {
+        let (lane, is_new) = self.lanes.lock_or_add(stream);
+        if is_new {
             stream.add_listener(self.listener.clone());
         }
-        Ok(locked)
+        lane
     }
 
     /// Holds a block that no longer counts as used, until all of `tickets` are complete.
     pub(crate) fn hold(&self, block: BlockRef, tickets: Tickets) {
         self.is_used.store(true, Release);
-        self.lock().hold(Held::new(block, tickets));
+        self.keep([Held::new(block, tickets)]);
+    }
+
+    fn keep(&self, blocks: impl IntoIterator<Item = Held>) {
+        let mut held = self.held.lock();
+        for block in blocks {
+            held.push(block);
+            self.lanes.backing.keep_candidate();
+        }
+    }
+
+    /// Whether a block may have to wait for more than a free on `stream` covers.
+    #[inline(always)]
+    pub(crate) fn may_have_tickets(&self, claimed: Claimed, stream: &Timeline) -> bool {
+        claimed.is_lent()
+            && (self.has_exports.load(Relaxed)
+                || claimed.loan().is_some_and(|loan| loan.stream != stream.id))
+    }
+
+    /// The ticket of the free that was pending when a block was handed out, unless that is complete.
+    pub(crate) fn loan_of(&self, claimed: Claimed) -> Option<Ticket> {
+        let Loan { stream, epoch } = claimed.loan()?;
+        let timeline = self.lanes.lock(stream)?.lane().timeline.clone();
+        Some(Ticket { timeline, epoch }).filter(|ticket| !ticket.is_complete())
+    }
+
+    /// Notes that a live block is not to be reused before `ticket`, unless it has been freed since
+    /// it was seen.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn export(&self, view: &crate::map::BlockView, ticket: Ticket) -> bool {
+        let mut exported = self.exported.lock();
+        if !view.is_lent() {
+            view.block.forget_loan();
+        }
+        self.has_exports.store(true, Relaxed);
+        view.mark_lent() && {
+            let tickets = exported.entry(view.base.addr().get()).or_default();
+            tickets.retain(|ticket| !ticket.is_complete());
+            tickets.push(ticket);
+            true
+        }
+    }
+
+    /// The tickets of a block's exports.
+    pub(crate) fn take_exported(&self, claimed: Claimed) -> Tickets {
+        if !(claimed.is_lent() && self.has_exports.load(Relaxed)) {
+            return Tickets::new();
+        }
+        let mut exported = self.exported.lock();
+        let tickets = exported.remove(&claimed.block.ptr().addr().get());
+        self.has_exports.store(!exported.is_empty(), Relaxed);
+        tickets.unwrap_or_default()
+    }
+
+    /// Either a free that holds a block from now on sees what the caller has done, or the caller
+    /// finds that block.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn order_with_holds(&self) {
+        drop(self.held.lock());
     }
 
     /// The next `count` lanes to look at, and the tickets of those that are `wanted`.
@@ -131,10 +179,11 @@ impl DeferredFrees {
         count: usize,
         wanted: impl Fn(&Lane) -> bool,
     ) -> (Vec<u64>, Vec<Ticket>) {
-        let lanes = &mut self.state.lock().lanes;
-        let ids = lanes.rotate(count);
-        let ticket = |&id: &u64| lanes.get(id).filter(|lane| wanted(lane))?.ticket();
-        let tickets = ids.iter().filter_map(ticket).collect();
+        let (mut ids, mut tickets) = (Vec::new(), Vec::new());
+        self.lanes.rotate(count, |lane| {
+            ids.push(lane.id);
+            tickets.extend(wanted(lane).then(|| lane.ticket()).flatten());
+        });
         (ids, tickets)
     }
 
@@ -147,26 +196,25 @@ impl DeferredFrees {
         let (ids, tickets) = match reach {
             Reach::Due => Default::default(),
             Reach::Stream(stream) => {
-                let lanes = &mut self.state.lock().lanes;
-                lanes.enqueue(stream.id);
-                let ticket = lanes.get(stream.id).and_then(|lane| lane.ticket());
+                let ticket = self.known_lane(stream).and_then(|mut locked| {
+                    locked.enqueue();
+                    locked.lane().ticket()
+                });
                 (vec![stream.id], ticket.filter(|_| stream.is_retired()).into_iter().collect())
             }
             Reach::Glance(stream) => self.next_tickets(GLANCE, |lane| {
-                lane.has_unpooled() || stream.is_none_or(|stream| stream.id != lane.timeline.id)
+                lane.has_unpooled() || stream.is_none_or(|stream| stream.id != lane.id)
             }),
             Reach::All => self.next_tickets(usize::MAX, |_| true),
         };
-        tickets.iter().for_each(|ticket| _ = self.backing.budget().poll(ticket));
+        tickets.iter().for_each(|ticket| _ = self.budget().poll(ticket));
 
-        let (mut complete, mut state) = (Vec::new(), self.state.lock());
-        for &id in &ids {
-            if let Some(lane) = state.lanes.get(id) {
-                lane.take_through(lane.timeline.completed(), &mut complete);
-                state.lanes.remove_if_spent(id);
-            }
+        let mut complete = Vec::new();
+        for mut locked in ids.iter().filter_map(|&id| self.lanes.lock(id)) {
+            let lane = locked.lane();
+            lane.take_through(lane.timeline.completed(), &mut complete);
+            locked.remove_if_spent();
         }
-        drop(state);
         let misses = match reach {
             Reach::Due => 0,
             Reach::Stream(_) | Reach::Glance(_) => GLANCE,
@@ -180,29 +228,28 @@ impl DeferredFrees {
     /// are due, it looks until `misses` were not.
     fn take_held(&self, misses: usize, waiter: Option<&Timeline>, taken: &mut Vec<BlockRef>) {
         let mut kept = Vec::new();
-        self.state.lock().held.tick();
+        self.held.lock().tick();
         loop {
-            let Some(held) = self.state.lock().held.pop(kept.len() >= misses) else { break };
+            let Some(held) = self.held.lock().pop(kept.len() >= misses) else { break };
             // Fences are asked, and dropped, with no lock held.
-            match held.tickets.iter().all(|ticket| self.backing.budget().pass(ticket, waiter)) {
+            match held.tickets.iter().all(|ticket| self.budget().pass(ticket, waiter)) {
                 true => taken.push(held.block),
                 false => kept.push(held),
             }
         }
         if !kept.is_empty() {
-            let mut locked = self.lock();
-            kept.into_iter().for_each(|held| locked.hold(held));
+            self.keep(kept);
         }
     }
 
     /// Makes `stream` wait on the device for every block that it can, and takes those.
     pub(crate) fn take_behind_waits(&self, stream: &Timeline) -> Vec<BlockRef> {
         let mut taken = Vec::new();
-        for ticket in self.next_tickets(usize::MAX, |lane| lane.timeline.id != stream.id).1 {
-            if self.backing.budget().pass(&ticket, Some(stream))
-                && let Some(lane) = self.state.lock().lanes.get(ticket.timeline.id)
+        for ticket in self.next_tickets(usize::MAX, |lane| lane.id != stream.id).1 {
+            if self.budget().pass(&ticket, Some(stream))
+                && let Some(mut locked) = self.known_lane(&ticket.timeline)
             {
-                lane.take_through(ticket.epoch, &mut taken);
+                locked.lane().take_through(ticket.epoch, &mut taken);
             }
         }
         self.take_held(usize::MAX, Some(stream), &mut taken);
@@ -216,8 +263,8 @@ impl DeferredFrees {
         id: u64,
         always: bool,
     ) -> Option<(Vec<Freed>, Arc<Timeline>, usize)> {
-        let mut state = self.state.lock();
-        let lane = state.lanes.get(id)?;
+        let mut locked = self.lanes.lock(id)?;
+        let lane = locked.lane();
         let blocks = Some(lane.take_stacked(always)).filter(|blocks| !blocks.is_empty())?;
         Some((blocks, lane.timeline.clone(), lane.home))
     }
@@ -225,142 +272,42 @@ impl DeferredFrees {
     /// Tickets that cover every block.
     pub(crate) fn tickets(&self) -> Vec<Ticket> {
         let mut tickets = self.next_tickets(usize::MAX, |_| true).1;
-        tickets.extend(self.state.lock().held.iter().flat_map(|held| held.tickets.iter().cloned()));
+        tickets.extend(self.held.lock().iter().flat_map(|held| held.tickets.iter().cloned()));
         tickets
     }
 
-    /// From now on, lends nothing.
-    pub(crate) fn retire(&self) {
-        self.state.lock().is_retired = true;
-    }
-
     pub(crate) fn bytes(&self) -> DeferredBytes {
-        let state = self.state.lock();
-        let in_lanes = state.lanes.iter().flat_map(|lane| {
-            lane.blocks().map(|&(block, epoch)| (block, lane.timeline.has_completed(epoch)))
+        let (mut pending, mut complete) = (0, 0);
+        let mut count = |block: BlockRef, is_complete| {
+            *(if is_complete { &mut complete } else { &mut pending }) += block.span.block_size();
+        };
+        let unpublished = self.lanes.inspect(|lane| {
+            lane.blocks()
+                .for_each(|&(block, epoch)| count(block, lane.timeline.has_completed(epoch)));
         });
-        let held = state.held.iter().map(|held| (held.block, held.is_complete()));
-        let mut bytes =
-            DeferredBytes { unpublished: state.used.unpublished(), ..Default::default() };
-        for (block, is_complete) in in_lanes.chain(held) {
-            *(if is_complete { &mut bytes.complete } else { &mut bytes.pending }) +=
-                block.span.block_size();
-        }
-        bytes
+        self.held.lock().iter().for_each(|held| count(held.block, held.is_complete()));
+        DeferredBytes { pending, complete, unpublished }
     }
 
     #[cfg(feature = "testing")]
     pub(crate) fn check_invariants(&self) -> Result<(), String> {
-        let state = self.state.lock();
-        let is_lent =
-            |&address: &usize| self.backing.map.find(address).is_some_and(|view| view.is_lent());
+        let (map, mut are_consistent) = (&self.lanes.backing.map, true);
+        self.lanes.inspect(|lane| are_consistent &= lane.is_consistent());
+        let is_lent = |&address: &usize| map.find(address).is_some_and(|view| view.is_lent());
         let faults = [
-            (state.lanes.iter().all(|lane| lane.is_consistent()), "a lane's counts are wrong"),
-            (state.held.iter().all(|held| !held.block.is_live()), "a held block is live"),
-            (
-                state.loans.keys().chain(state.exported.keys()).all(is_lent),
-                "a loan has no lent block",
-            ),
+            (are_consistent, "a lane's counts are wrong"),
+            (self.held.lock().iter().all(|held| !held.block.is_live()), "a held block is live"),
+            (self.exported.lock().keys().all(is_lent), "an export has no lent block"),
         ];
         faults.iter().find(|(holds, _)| !holds).map_or(Ok(()), |(_, fault)| Err(fault.to_string()))
     }
 }
 
-impl Locked<'_> {
-    /// The heap that last served `stream`.
-    #[inline(always)]
-    pub(crate) fn home(&mut self, stream: &Timeline) -> &mut usize {
-        &mut self.state.lanes.get(stream.id).expect("the stream has a lane").home
-    }
-
-    /// Hands out again a block that `stream` has freed.
-    #[inline(always)]
-    pub(crate) fn lend(&mut self, stream: &Timeline, wanted: Wanted) -> Option<BlockRef> {
-        let is_open = !self.state.is_retired;
-        let freed = self.state.lanes.get(stream.id).filter(|_| is_open)?.pop(wanted)?;
-        Some(self.hand_out(freed, stream))
-    }
-
-    /// Makes live a block that is pending on `stream` until an epoch, which may be complete.
-    #[inline(always)]
-    pub(crate) fn hand_out(&mut self, (block, epoch): Freed, stream: &Timeline) -> BlockRef {
-        self.state.used.add(block.span.block_size(), LocalCount::BATCH, self.backing.account());
-        if stream.has_completed(epoch) {
-            block.make_live();
-        } else {
-            self.state.loans.insert(block.ptr().addr().get(), (stream.id, epoch));
-            block.make_lent();
-        }
-        block
-    }
-
-    /// Stops counting a claimed block as used. If it was lent, returns the ticket of its earlier
-    /// free, unless that is complete or on `stream`.
-    #[inline(always)]
-    pub(crate) fn count_unused(
-        &mut self,
-        view: &BlockView,
-        stream: Option<&Timeline>,
-    ) -> Option<Ticket> {
-        self.state.used.subtract(view.size, LocalCount::BATCH, self.backing.account());
-        let loan = view.is_lent().then(|| self.state.loans.remove(&view.base.addr().get()))?;
-        let (id, epoch) = loan.filter(|&(id, _)| stream.is_none_or(|stream| stream.id != id))?;
-        let timeline = self.state.lanes.get(id)?.timeline.clone();
-        Some(Ticket { timeline, epoch }).filter(|ticket| !ticket.is_complete())
-    }
-
-    /// Notes that a live block is not to be reused before `ticket`, unless it has been freed since
-    /// it was seen.
-    #[cfg(target_os = "linux")]
-    pub(crate) fn export(&mut self, view: &BlockView, ticket: Ticket) -> bool {
-        view.mark_lent() && {
-            let tickets = self.state.exported.entry(view.base.addr().get()).or_default();
-            tickets.retain(|ticket| !ticket.is_complete());
-            tickets.push(ticket);
-            true
-        }
-    }
-
-    /// The tickets of a claimed block, if it has been exported.
-    #[inline(always)]
-    pub(crate) fn take_exported(&mut self, view: &BlockView) -> Option<Tickets> {
-        let may_be = view.is_lent() && !self.state.exported.is_empty();
-        may_be.then(|| self.state.exported.remove(&view.base.addr().get()))?
-    }
-
-    /// Leaves a block, which is unpooled or of a slab, in the lane of `stream`.
-    #[inline(always)]
-    pub(crate) fn push(&mut self, stream: &Timeline, freed: Freed) {
-        self.state.lanes.push(stream.id, freed, true);
-        self.backing.note_idle();
-    }
-
-    /// The same for blocks that are not worth another search for whole slabs. The stream may have
-    /// lost its lane.
-    pub(crate) fn put_back(
-        &mut self,
-        stream: &Arc<Timeline>,
-        blocks: impl IntoIterator<Item = Freed>,
-    ) {
-        self.state.lanes.add(stream);
-        blocks.into_iter().for_each(|freed| self.state.lanes.push(stream.id, freed, false));
-        self.backing.keep_candidate();
-    }
-
-    fn hold(&mut self, held: Held) {
-        self.state.held.push(held);
-        self.backing.keep_candidate();
-    }
-}
-
 impl Drop for DeferredFrees {
     fn drop(&mut self) {
-        let mut state = std::mem::take(&mut *self.state.lock());
-        // The manager's totals outlive this count.
-        state.used.publish(self.backing.account());
-        if self.backing.budget().is_abandoned() {
+        if self.budget().is_abandoned() {
             // Dropping a fence would call the driver.
-            std::mem::forget(state);
+            std::mem::forget(std::mem::take(&mut *self.held.lock()));
         }
     }
 }

@@ -1,6 +1,6 @@
 use std::sync::Weak;
 
-use super::lanes::Wanted;
+use super::lane::Wanted;
 use super::owner::{DeferredFrees, Reach};
 use crate::backing::Backing;
 use crate::map::BlockRef;
@@ -32,14 +32,9 @@ fn stalled() -> (SimulatedStream, StreamHandle) {
 fn a_block_is_lent_to_its_own_stream_and_waits_for_everyone_else() {
     let ((deferred, blocks), (stream, own), (_, other)) = (deferred(2), stalled(), stalled());
     for &block in &blocks {
-        deferred
-            .lock_with(&own.timeline)
-            .unwrap()
-            .push(&own.timeline, (block, own.timeline.epoch_now()));
+        deferred.admit(&own.timeline).unwrap().push((block, own.timeline.epoch_now()));
     }
-    let lend = |to: &StreamHandle| {
-        deferred.lock_with(&to.timeline).unwrap().lend(&to.timeline, Wanted::OfSlab(0))
-    };
+    let lend = |to: &StreamHandle| deferred.admit(&to.timeline).unwrap().lend(Wanted::OfSlab(0));
     assert_eq!([&other, &own].map(|to| lend(to).map(|block| block.index)), [None, Some(1)]);
     assert_eq!((deferred.bytes().pending, deferred.check_invariants()), (64, Ok(())));
 

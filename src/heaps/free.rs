@@ -17,10 +17,10 @@ impl Heap {
             self.review_parking(review);
         }
         let span = record.span();
-        self.count_unused(record.block_size());
+        self.count_unused(span.size);
         // With no stream in the heap, no pending free lies under a parked span.
         let depth = self.regions[span.region].depth + span.offset;
-        if !(self.streams.is_empty() && self.parking.push(record, depth)) {
+        if !(self.streams.is_empty() && self.parking.push(record, span.size, depth)) {
             return self.free(record);
         }
         self.in_use -= span.size;

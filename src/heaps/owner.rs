@@ -1,11 +1,11 @@
 //! A sub-pool's heaps, and the search for a span among them.
 //!
-//! Everyone starts in the first heap, which packs best. A thread moves on when it finds that one's
-//! lock taken, and a stream when other streams' pending frees get in its way.
+//! Everyone starts in the first heap, which packs best. A thread or a stream moves on when it meets
+//! another at that one's lock, and a stream also when others' pending frees get in its way.
 
 use std::sync::Arc;
 
-use super::heap::{Heap, SharedHeap};
+use super::heap::{Heap, SharedHeap, Tenant};
 use super::parking::Parking;
 use super::place::{Need, Outcome};
 use super::unpooled::{NO_HEAP, Unpooled};
@@ -132,33 +132,42 @@ impl Heaps {
         size: usize,
         align: usize,
     ) -> Result<Option<SpanRef>, Error> {
-        let home = usize::from(self.homes[thread::slot()].load(Relaxed));
-        let Some(heap) = self.slots.get(home).and_then(OnceBox::get) else { return Ok(None) };
-        match heap.try_lock() {
-            Some(heap) => place_at_once(heap, size, align, None),
-            None => self.move_on(home, size, align),
+        let home = self.homes[thread::slot()].load(Relaxed).into();
+        self.place_at_home(home, (size, align), None, |index| self.set_thread_home(index))
+    }
+
+    /// The same from the heap at `home`. If the caller has to share that, it is `moved` to the next,
+    /// which only the slow path makes.
+    #[inline(always)]
+    pub(crate) fn place_at_home(
+        &self,
+        home: usize,
+        (size, align): (usize, usize),
+        stream: Option<&Timeline>,
+        moved: impl FnOnce(usize),
+    ) -> Result<Option<SpanRef>, Error> {
+        let Some(shared) = self.slots.get(home).and_then(OnceBox::get) else { return Ok(None) };
+        let caller =
+            Tenant { thread: thread::slot(), stream: stream.map_or(0, |stream| stream.id) };
+        let Some(mut heap) = shared.try_lock().or_else(|| self.wait_for(home, caller)) else {
+            moved((home + 1) % self.instances);
+            return Ok(None);
+        };
+        heap.tenant = caller;
+        match heap.reuse_parked(size, align) {
+            None if is_valid_align(align) => {
+                heap.place_at_once(SpanRequest::new(size, align), stream)
+            }
+            parked => Ok(parked),
         }
     }
 
-    /// Another thread has this one's heap, so it takes the next. Only the slow path makes one.
+    /// Locks a heap that another thread has, unless that one allocates there too. One that only
+    /// frees what it left behind soon stops.
     #[cold]
-    fn move_on(&self, from: usize, size: usize, align: usize) -> Result<Option<SpanRef>, Error> {
-        let index = if from < self.instances { (from + 1) % self.instances } else { from };
-        self.set_thread_home(index);
-        self.slots[index]
-            .get()
-            .map_or(Ok(None), |heap| place_at_once(heap.lock(), size, align, None))
-    }
-
-    /// The same from the heap of a stream, which exists.
-    #[inline(always)]
-    pub(crate) fn place_for_stream(
-        &self,
-        (size, align): (usize, usize),
-        stream: &Timeline,
-        home: usize,
-    ) -> Result<Option<SpanRef>, Error> {
-        place_at_once(self.get(home).lock(), size, align, Some(stream))
+    fn wait_for(&self, index: usize, caller: Tenant) -> Option<Guard<'_, Heap>> {
+        let may_move = index < self.instances && self.instances > 1;
+        Some(self.get(index).lock()).filter(|heap| !(may_move && heap.tenant.is_rival_of(caller)))
     }
 
     /// Looks for a span in each heap. A search that may grow always finds something.
@@ -196,6 +205,10 @@ impl Heaps {
             let locked =
                 if is_visitor && !request.may_grow { heap.try_lock() } else { Some(heap.lock()) };
             let Some(mut locked) = locked else { return Ok(None) };
+            // The mark lasts for one visit, so a tenant that is asleep keeps nobody out for long.
+            if is_visitor && !request.may_grow && locked.tenant.take_if_other_thread() {
+                return Ok(None);
+            }
             let residents = is_visitor.then(|| locked.residents(stream));
             let (outcome, is_turned_away) = match residents.filter(|tickets| !tickets.is_empty()) {
                 Some(residents) => (Outcome::Blocked(residents), true),
@@ -288,19 +301,6 @@ impl Heaps {
     /// From now on, places nothing, and names memory as soon as it is idle.
     pub(crate) fn retire(&self) {
         self.iter().for_each(|heap| heap.lock().retire());
-    }
-}
-
-#[inline(always)]
-fn place_at_once(
-    mut heap: Guard<'_, Heap>,
-    size: usize,
-    align: usize,
-    stream: Option<&Timeline>,
-) -> Result<Option<SpanRef>, Error> {
-    match heap.reuse_parked(size, align) {
-        None if is_valid_align(align) => heap.place_at_once(SpanRequest::new(size, align), stream),
-        parked => Ok(parked),
     }
 }
 

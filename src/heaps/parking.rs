@@ -94,11 +94,11 @@ impl Parking {
         (self.stacks, self.frees_at_level) = (None, 0);
     }
 
-    /// Parks a single block that lies `depth` bytes into the heap, if it should be.
+    /// Parks a single block of `size` that lies `depth` bytes into the heap, if it should be.
     #[inline(always)]
-    pub(super) fn push(&mut self, record: SpanRef, depth: usize) -> bool {
+    pub(super) fn push(&mut self, record: SpanRef, size: usize, depth: usize) -> bool {
         let stacks = self.stacks.as_mut().filter(|_| depth < self.boundary);
-        stacks.map(|stacks| stacks.push(record, record.block_size())).is_some()
+        stacks.map(|stacks| stacks.push(record, size)).is_some()
     }
 
     #[inline(always)]

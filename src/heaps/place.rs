@@ -36,9 +36,10 @@ impl Heap {
     #[inline(always)]
     pub(super) fn reuse_parked(&mut self, size: usize, align: usize) -> Option<SpanRef> {
         let record = self.parking.pop_fitting(size, align)?;
-        self.in_use += record.span().size;
+        let size = record.block_size();
+        self.in_use += size;
         record.block(0).make_live();
-        self.count_used(record.block_size());
+        self.count_used(size);
         Some(record)
     }
 
@@ -199,8 +200,10 @@ impl Heap {
 
     #[inline(always)]
     fn check(&self, span: Span, request: SpanRequest) -> Result<Span, Error> {
-        let region = self.regions.get(span.region);
-        match region.map_or(Some("is in no region"), |region| region.fault(span, request)) {
+        let Some(region) = self.regions.get(span.region) else {
+            return Err(misplaced(span, request, "is in no region"));
+        };
+        match region.fault(span, request) {
             None => Ok(span),
             Some(fault) => Err(misplaced(span, request, fault)),
         }

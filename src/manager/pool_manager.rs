@@ -117,7 +117,7 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
         stream: &StreamHandle,
     ) -> Result<NonNull<u8>, Error> {
         let ready = |handle: &SubPoolHandle| {
-            handle.pool().allocate_known_on(size, align, &stream.timeline).transpose()
+            handle.pool().allocate_ready_on(size, align, &stream.timeline).transpose()
         };
         match self.inner.keys.peek(key, ready) {
             Some(block) => block.map(|block| block.ptr()),
@@ -283,7 +283,7 @@ impl<K, S, P> PoolManager<K, S, P> {
     /// As for [`free`](Self::free), except that work on the block may still be queued, as long as
     /// `stream` is ordered after all of it.
     pub unsafe fn free_async(&self, ptr: NonNull<u8>, stream: &StreamHandle) -> Result<(), Error> {
-        self.scope().free_on(ptr, &stream.timeline, None)
+        self.scope().free_on(ptr, &stream.timeline)
     }
 
     /// Frees a block once all of `fences` have completed: for out-of-order queues, and blocks that

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::imports::{ImportedBlock, Imports};
 use super::label::{LabelRef, Labels, OwnedLabelSet};
 use super::ranges::RangeSet;
-use super::record::{BlockRef, BlockView, SpanInfo, SpanRef};
+use super::record::{BlockRef, BlockView, Claimed, SpanInfo, SpanRef};
 use super::store::RecordStore;
 use super::table::Table;
 use crate::error::{Error, ErrorKind};
@@ -79,25 +79,29 @@ impl AddressMap {
         self.table.by_page(address)
     }
 
-    /// Claims the live block that starts at `address`, unless it is lent. `by_page` is what that gave.
-    #[inline]
-    pub(crate) fn claim(
+    /// Claims the live block that starts at `address`, given what [`Self::by_page`] says of that. May miss.
+    #[inline(always)]
+    pub(crate) fn claim_at_once(
         &self,
         by_page: SpanRef,
         address: usize,
         manager: Option<NonZero<u64>>,
     ) -> Option<BlockRef> {
-        let claim = |span: SpanRef| span.claim(address, manager);
-        Some(by_page)
-            .filter(|&span| span != self.table.nowhere())
-            .and_then(claim)
-            .or_else(|| self.table.by_start(address).and_then(claim))
-            .or_else(|| self.claim_by_probing(address, manager))
+        self.table.likely(by_page, address)?.claim_at_once(address, manager)
+    }
+
+    /// Claims the live block that starts at `address`.
+    #[inline(always)]
+    pub(crate) fn claim(&self, address: usize, manager: Option<NonZero<u64>>) -> Option<Claimed> {
+        let likely = self.table.likely(self.by_page(address), address);
+        let claimed = likely.and_then(|span| span.claim(address, manager));
+        claimed.or_else(|| self.claim_by_probing(address, manager))
     }
 
     #[inline(never)]
-    fn claim_by_probing(&self, address: usize, manager: Option<NonZero<u64>>) -> Option<BlockRef> {
-        self.table.probe(address, |span| span.claim(address, manager))
+    fn claim_by_probing(&self, address: usize, manager: Option<NonZero<u64>>) -> Option<Claimed> {
+        let claim = |span: SpanRef| span.claim(address, manager);
+        self.table.by_start(address).and_then(claim).or_else(|| self.table.probe(address, claim))
     }
 
     /// The live block that contains `address`.
@@ -111,7 +115,7 @@ impl AddressMap {
     /// What it finds may be out of date.
     #[inline(always)]
     fn read_block(&self, address: usize) -> Option<BlockView> {
-        self.table.likely(address)?.read_block(address)
+        self.table.likely(self.by_page(address), address)?.read_block(address)
     }
 
     #[inline(never)]

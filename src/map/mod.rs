@@ -14,6 +14,6 @@ pub(crate) use imports::ImportedBlock;
 pub use label::Tag;
 pub(crate) use label::{Identity, LabelRef, OldLabel, OwnedLabelSet};
 pub(crate) use record::{
-    BlockRef, BlockView, Class, END, Link, MAX_STAMPED, SpanInfo, SpanOwner, SpanRef,
+    BlockRef, BlockView, Claimed, Class, END, Link, Loan, MAX_STAMPED, SpanInfo, SpanOwner, SpanRef,
 };
 pub(crate) use store::LocalRecords;

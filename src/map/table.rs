@@ -9,7 +9,7 @@
 //! two ways round the search that are sometimes wrong: a shortcut to the leaf of a page, and the
 //! finest tier, in which every long span has an entry after its start.
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use std::ptr::{self, NonNull, null_mut};
 
 use super::record::{Link, OwnedRecord, SpanRef};
@@ -41,6 +41,11 @@ const fn coarse_start(tier: usize) -> usize {
     STARTS[tier - 1]
 }
 
+#[inline(always)]
+fn coarse_marks(tier: usize) -> Range<usize> {
+    coarse_start(tier)..coarse_start(tier + 1)
+}
+
 /// The first mark of a tier at or after `address`.
 #[inline(always)]
 const fn mark_from(address: usize, tier: usize) -> usize {
@@ -49,8 +54,10 @@ const fn mark_from(address: usize, tier: usize) -> usize {
 
 type Links<const N: usize> = [Link; N];
 
-fn links<const N: usize>() -> Links<N> {
-    std::array::from_fn(|_| Link::default())
+#[cold]
+fn links<const N: usize>() -> Box<Links<N>> {
+    let links: Box<[Link]> = (0..N).map(|_| Link::default()).collect();
+    links.try_into().ok().expect("the length is right")
 }
 
 /// No link is null.
@@ -58,10 +65,10 @@ struct Leaf(Links<{ LEAF / PAGE }>);
 
 struct Zone {
     leaves: [AtomicPtr<Leaf>; ZONE / LEAF],
-    /// The finest tier is large, so it is made when it is first needed.
+    /// The tiers are large, so they are made when they are first needed.
     fine: OnceBox<Links<{ marks(0) }>>,
     /// The other tiers, one after the other.
-    coarse: Links<{ coarse_start(4) }>,
+    coarse: OnceBox<Links<{ coarse_start(4) }>>,
 }
 
 /// A link of a hash chain. It never leaves its chain, so a reader is never led out of one.
@@ -116,16 +123,10 @@ impl Table {
         unsafe { (*self.shortcut(address).load(Acquire)).link(address).get().unwrap_unchecked() }
     }
 
+    /// The one record that most likely describes `address`, given the one [by its page](Self::by_page).
     #[inline(always)]
-    pub(super) fn nowhere(&self) -> SpanRef {
-        self.nowhere.get()
-    }
-
-    /// The one record that most likely describes `address`.
-    #[inline(always)]
-    pub(super) fn likely(&self, address: usize) -> Option<SpanRef> {
-        let span = self.by_page(address);
-        if span == self.nowhere() { self.by_start(address) } else { Some(span) }
+    pub(super) fn likely(&self, by_page: SpanRef, address: usize) -> Option<SpanRef> {
+        if by_page == self.nowhere.get() { self.by_start(address) } else { Some(by_page) }
     }
 
     /// The record entered under the first fine mark from `address` on: that of any long span that
@@ -144,7 +145,7 @@ impl Table {
         }
         let tier = TIERS[1..].iter().filter(|&&bits| size >= 1 << bits).count();
         let zone = self.zone_to_write(first);
-        zone.fine_to_write()[mark_from(first, 0)].set(Some(span));
+        zone.fine.get_or_set(links)[mark_from(first, 0)].set(Some(span));
         zone.insert_marks(tier, first, last, span);
         for number in first / ZONE..last / ZONE {
             let start = (number + 1) * ZONE;
@@ -234,7 +235,7 @@ impl Table {
         self.zone(address).unwrap_or_else(|| {
             let mut bucket = self.head(address);
             while bucket.number.load(Relaxed) != NO_ZONE {
-                bucket = bucket.next.get().unwrap_or_else(|| bucket.next.set(Box::default()));
+                bucket = bucket.next.get_or_set(Box::default);
             }
             bucket.zone.store(zones.take(Box::default).as_ptr(), Release);
             bucket.number.store(address / ZONE, Release);
@@ -313,29 +314,22 @@ impl Zone {
         self.leaf(address)?.link(address).get()
     }
 
-    /// The marks of a tier; none, if it is the finest and has not been made.
+    /// The marks of a tier; none, if it has not been made.
     #[inline(always)]
     fn tier(&self, tier: usize) -> &[Link] {
         match tier {
             0 => self.fine.get().map_or(&[], |fine| fine),
-            _ => &self.coarse[coarse_start(tier)..coarse_start(tier + 1)],
+            _ => self.coarse.get().map_or(&[], |coarse| &coarse[coarse_marks(tier)]),
         }
-    }
-
-    #[inline(always)]
-    fn fine_to_write(&self) -> &[Link] {
-        #[cold]
-        fn add_fine_tier(zone: &Zone) -> &Links<{ marks(0) }> {
-            let links: Box<[Link]> = (0..marks(0)).map(|_| Link::default()).collect();
-            zone.fine.set(links.try_into().ok().expect("the length is right"))
-        }
-        self.fine.get().unwrap_or_else(|| add_fine_tier(self))
     }
 
     /// Enters `span` under the marks of this zone from `first`, which is in it, to `last`.
     #[inline(always)]
     fn insert_marks(&self, tier: usize, first: usize, last: usize, span: SpanRef) {
-        let links = if tier == 0 { self.fine_to_write() } else { self.tier(tier) };
+        let links = match tier {
+            0 => &self.fine.get_or_set(links)[..],
+            _ => &self.coarse.get_or_set(links)[coarse_marks(tier)],
+        };
         let high = (last - first / ZONE * ZONE).min(ZONE) >> TIERS[tier];
         links[mark_from(first, tier)..high + 1].iter().for_each(|link| link.set(Some(span)));
     }
@@ -367,7 +361,7 @@ impl Default for Zone {
         Self {
             leaves: std::array::from_fn(|_| AtomicPtr::new(null_mut())),
             fine: OnceBox::default(),
-            coarse: links(),
+            coarse: OnceBox::default(),
         }
     }
 }

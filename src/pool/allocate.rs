@@ -60,69 +60,84 @@ impl Pool {
     }
 
     /// The class of a request that is valid, and is served from a slab.
-    #[inline]
+    #[inline(always)]
     fn class_of(&self, size: usize, align: usize) -> Option<Class> {
+        let guess = self.caches.classes.guess(size, align);
+        let sure = guess.filter(|&class| self.caches.classes.is_aligned(class, align));
+        sure.or_else(|| self.search_class(size, align))
+    }
+
+    #[inline(never)]
+    fn search_class(&self, size: usize, align: usize) -> Option<Class> {
         let is_pooled = (1..=self.largest_pooled).contains(&size) && is_valid_align(align);
         is_pooled.then(|| self.caches.classes.find(size, align))?
     }
 
+    #[inline]
     pub(crate) fn allocate_on(
         &self,
         size: usize,
         align: usize,
         stream: &Arc<Timeline>,
     ) -> Result<BlockRef, Error> {
-        stream.health()?;
-        if self.has_detours() {
-            return self.allocate_slowly(&Request { size, align, stream: Some(stream) });
-        }
-        match self.allocate_ready_on(size, align, stream, self.deferred.lock_with(stream)?)? {
+        match self.allocate_ready_on(size, align, stream)? {
             Some(block) => Ok(block),
             None => self.allocate_slowly(&Request { size, align, stream: Some(stream) }),
         }
     }
 
     /// Like [`Self::allocate_ready`], for a stream that has been here before.
-    #[inline]
-    pub(crate) fn allocate_known_on(
+    #[inline(always)]
+    pub(crate) fn allocate_ready_on(
         &self,
         size: usize,
         align: usize,
-        stream: &Arc<Timeline>,
+        stream: &Timeline,
     ) -> Result<Option<BlockRef>, Error> {
         stream.health()?;
-        let lanes = (!self.has_detours()).then(|| self.deferred.lock_if_known(stream)).flatten();
-        lanes.map_or(Ok(None), |lanes| self.allocate_ready_on(size, align, stream, lanes))
+        if !self.has_detours()
+            && let Some(lane) = self.deferred.known_lane(stream)
+        {
+            return self.allocate_in(lane, (size, align), stream);
+        }
+        Ok(None)
     }
 
     #[inline(always)]
-    fn allocate_ready_on(
+    fn allocate_in(
         &self,
-        size: usize,
-        align: usize,
-        stream: &Arc<Timeline>,
-        mut lanes: Locked<'_>,
+        mut lane: Locked<'_>,
+        (size, align): (usize, usize),
+        stream: &Timeline,
     ) -> Result<Option<BlockRef>, Error> {
         if self.span_sizes.contains(&size) {
-            let home = *lanes.home(stream);
-            drop(lanes);
-            return Ok(self
-                .heaps
-                .place_for_stream((size, align), stream, home)?
-                .map(|span| span.block(0)));
+            let home = *lane.home();
+            drop(lane);
+            let moved = |index| {
+                self.deferred
+                    .known_lane(stream)
+                    .into_iter()
+                    .for_each(|mut lane| *lane.home() = index);
+            };
+            let span = self.heaps.place_at_home(home, (size, align), Some(stream), moved)?;
+            return Ok(span.map(|span| span.block(0)));
         }
-        let lent =
-            self.class_of(size, align).and_then(|class| lanes.lend(stream, Wanted::OfSlab(class)));
-        drop(lanes);
-        Ok(lent.or_else(|| self.caches.allocate_at_once(size, align)))
+        if let Some(class) = self.class_of(size, align)
+            && let Some(block) = lane.lend(Wanted::OfSlab(class))
+        {
+            return Ok(Some(block));
+        }
+        drop(lane);
+        Ok(self.caches.allocate_at_once(size, align))
     }
 
-    /// Does what the fast paths would have, so that a detour changes no placement.
-    fn serve_after_detour(&self, request: &Request<'_>) -> Result<BlockRef, Error> {
+    /// Does what the fast paths would have, so that neither a detour nor a new stream changes a placement.
+    fn serve_from_the_start(&self, request: &Request<'_>) -> Result<BlockRef, Error> {
         let Request { size, align, stream } = *request;
+        self.budget().check_open()?;
         let ready = match stream {
             Some(stream) => {
-                self.allocate_ready_on(size, align, stream, self.deferred.lock_with(stream)?)?
+                self.allocate_in(self.deferred.admit(stream)?, (size, align), stream)?
             }
             None if self.span_sizes.contains(&size) => {
                 self.heaps.place_for_thread(size, align)?.map(|span| span.block(0))
@@ -144,7 +159,10 @@ impl Pool {
                 );
             }
             Some(Err(error)) => Err(error),
-            Some(Ok(None)) => self.serve_after_detour(request),
+            Some(Ok(None)) => self.serve_from_the_start(request),
+            None if stream.is_some_and(|on| self.deferred.known_lane(on).is_none()) => {
+                self.serve_from_the_start(request)
+            }
             None => self.serve(request),
         };
         self.observers.allocated(request, result.as_ref().ok().copied());

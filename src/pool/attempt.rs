@@ -35,10 +35,7 @@ impl Pool {
     ) -> Result<Option<BlockRef>, Error> {
         let shaped =
             |shape| SpanRequest { effort: attempt.effort, may_grow: attempt.may_grow, ..shape };
-        let lend = |wanted| {
-            let stream = request.timeline()?;
-            self.deferred.lock().lend(stream, wanted)
-        };
+        let lend = |wanted| self.deferred.known_lane(request.timeline()?)?.lend(wanted);
         match *route {
             Route::Slab(class, shape) => {
                 let cache = self.caches.attach().ok_or_else(Error::closed)?;
@@ -83,7 +80,7 @@ impl Pool {
         Attempt { may_wait, room, .. }: Attempt<'_>,
     ) -> Result<Option<SpanRef>, Error> {
         let home = match stream {
-            Some(stream) => *self.deferred.lock().home(stream),
+            Some(stream) => *self.deferred.lane(stream).home(),
             None => self.heaps.thread_home(),
         };
         let search = Search { request, stream: stream.map(|stream| &**stream), home, may_wait };
@@ -92,7 +89,7 @@ impl Pool {
         match stream {
             _ if span.heap() == home => {}
             Some(stream) => {
-                *self.deferred.lock().home(stream) = span.heap();
+                *self.deferred.lane(stream).home() = span.heap();
                 self.heaps.welcome(span.heap(), Ticket::for_work_so_far(stream));
             }
             None => self.heaps.set_thread_home(span.heap()),
@@ -112,6 +109,7 @@ impl Pool {
         let Some(stream) = stream else {
             let mut cache = cache.lock();
             cache.install(slab, class, |_| true);
+            cache.stamp(slab);
             return cache.allocate(class);
         };
         let pending = self.heaps.get(slab.heap()).lock().pending_under(slab.span());
@@ -123,10 +121,10 @@ impl Pool {
 
         let epoch = if pending.is_empty() { 0 } else { stream.epoch_now() };
         let others = slab.blocks().rev().filter(|&block| block.index > 0 && is_pending(block));
-        let (mut lanes, first) = (self.deferred.lock(), slab.block(0));
+        let (mut lane, first) = (self.deferred.lane(stream), slab.block(0));
         if epoch > 0 {
-            lanes.put_back(stream, others.map(|block| (block, epoch)));
+            lane.put_back(others.map(|block| (block, epoch)));
         }
-        Some(lanes.hand_out((first, if is_pending(first) { epoch } else { 0 }), stream))
+        Some(lane.hand_out((first, if is_pending(first) { epoch } else { 0 })))
     }
 }

@@ -110,7 +110,7 @@ impl Pool {
                     && self.return_pending_slab(slab, &by_slab[&slab], &stream, empty)
             })
         });
-        self.deferred.lock().put_back(&stream, blocks);
+        self.deferred.lane(&stream).put_back(blocks);
         returned.values().any(|&is_returned| is_returned)
     }
 
@@ -163,8 +163,8 @@ impl Pool {
 
     /// Ends allocation. What is idle goes now, and the rest as it is freed.
     fn shut(&self) -> Result<(), Error> {
+        self.begin_detour();
         self.caches.retire();
-        self.deferred.retire();
         self.heaps.retire();
         self.trim(0)
     }

@@ -44,7 +44,7 @@ impl Hold {
         let block = ptr.addr().get()..ptr.addr().get() + view.size;
         let region = NonNull::slice_from_raw_parts(view.region.0, view.region.1);
         let hold = Self { pool, ticket: Ticket::for_hold(), block, region };
-        let is_marked = hold.pool.deferred.lock().export(&view, hold.ticket.clone());
+        let is_marked = hold.pool.deferred.export(&view, hold.ticket.clone());
         if is_marked { Ok(hold) } else { Err(not_live()) }
     }
 
@@ -66,8 +66,7 @@ impl Drop for Hold {
     fn drop(&mut self) {
         self.ticket.timeline.complete(self.ticket.epoch);
         self.pool.detours.lock().exports -= 1;
-        // The lock orders this with a free that is putting the block off.
-        drop(self.pool.deferred.lock());
+        self.pool.deferred.order_with_holds();
         self.pool.budget().note(self.pool.take_back_from(&self.ticket.timeline, Event::Retired));
     }
 }

@@ -61,13 +61,9 @@ fn drop_slowly(block: BlockRef) {
 
 #[cold]
 fn drop_exported(block: BlockRef) {
-    if !block.is_live() {
-        return;
-    }
-    let pool = pool_of(block.span).pin();
-    if let Some(view) = pool.backing.map.find(block.ptr().addr().get()).filter(|view| view.claim())
-    {
-        pool.budget().note(pool.free_lent(&view));
+    if let Some(claimed) = block.span.claim(block.ptr().addr().get(), None) {
+        let pool = pool_of(block.span).pin();
+        pool.budget().note(pool.free_lent(claimed));
     }
 }
 

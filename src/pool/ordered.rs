@@ -5,141 +5,159 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::drain::Depth;
+use super::free::pool_of;
 use super::observer::After;
 use super::state::Pool;
 use crate::contract::stream::Fence;
-use crate::deferred::Reach;
+use crate::deferred::{Locked, Reach};
 use crate::error::Error;
-use crate::heaps::{Heap, Heaps};
-use crate::map::{BlockView, SpanRef};
+use crate::heaps::Heaps;
+use crate::map::{BlockRef, Claimed, SpanRef};
 use crate::order::{Ticket, Tickets, Timeline, origin_of};
-use crate::sync::Guard;
+
+/// Frees a block after the work that `stream` has now. Once the block is in a lane or a heap, and
+/// that is unlocked, the sub-pool may be gone.
+#[inline(always)]
+pub(super) fn free_on(claimed: Claimed, stream: &Arc<Timeline>) -> Result<(), Error> {
+    let (block, pool) = (claimed.block, pool_of(claimed.block.span));
+    if pool.observers.see_calls || pool.deferred.may_have_tickets(claimed, stream) {
+        return pool.pin().free_with_care_on(claimed, stream);
+    }
+    let epoch = stream.epoch_now();
+    let lane = pool.deferred.admit(stream).inspect_err(|_| claimed.undo())?;
+    put_off(lane, block, stream, epoch).and_then(|()| stream.health())
+}
+
+/// Leaves a claimed block that only `stream` can be using in its lane, or else with its heap.
+#[inline(always)]
+fn put_off(
+    mut lane: Locked<'_>,
+    block: BlockRef,
+    stream: &Arc<Timeline>,
+    epoch: u64,
+) -> Result<(), Error> {
+    if block.span.is_slab() || Heaps::is_unpooled(block.span) {
+        lane.count_unused(block);
+        lane.push((block, epoch));
+        return Ok(());
+    }
+    drop(lane);
+    return_span_on(block.span, true, stream, epoch)
+}
+
+/// Gives a single block back to its heap behind `epoch`.
+#[inline(never)]
+fn return_span_on(
+    record: SpanRef,
+    counts_as_used: bool,
+    stream: &Arc<Timeline>,
+    epoch: u64,
+) -> Result<(), Error> {
+    let (pool, span) = (pool_of(record), record.span());
+    let mut heap = pool.heaps.get(record.heap()).lock();
+    if counts_as_used {
+        heap.count_unused(record.block_size());
+    }
+    if let Some(mut tickets) = heap.inherited(span, stream, epoch) {
+        drop(heap);
+        tickets.push(Ticket { timeline: stream.clone(), epoch });
+        pool.pin().deferred.hold(record.block(0), tickets);
+        return Ok(());
+    }
+    heap.mark_pending(span.region, span.range(), stream, epoch);
+    let Some(named) = heap.free(record) else { return Ok(()) };
+    pool.pin().unlock_and_release(heap, Some(named))
+}
 
 impl Pool {
-    /// Frees a claimed block after the work that `stream` has now.
-    #[inline]
-    pub(super) fn free_on(&self, view: &BlockView, stream: &Arc<Timeline>) -> Result<(), Error> {
-        let block = view.block;
-        if self.observers.see_calls {
-            drop(self.deferred.lock_with(stream).inspect_err(|_| view.unclaim())?);
-            self.observers.freed(block, Some(stream));
-        }
-        let epoch = stream.epoch_now();
-        let mut lanes = self.deferred.lock_with(stream).inspect_err(|_| view.unclaim())?;
-        if let Some(mut tickets) = lanes.take_exported(view) {
-            drop(lanes);
-            tickets.push(Ticket { timeline: stream.clone(), epoch });
-            self.hold(view, tickets)?;
-        } else if block.span.is_slab() || Heaps::is_unpooled(block.span) {
-            match lanes.count_unused(view, Some(stream)) {
-                Some(earlier) if !earlier.is_covered_by(Some(stream), epoch) => {
-                    drop(lanes);
-                    let own = Ticket { timeline: stream.clone(), epoch };
-                    self.deferred.hold(block, Tickets::from([earlier, own]));
-                }
-                _ => lanes.push(stream, (block, epoch)),
-            }
+    /// For a free that is observed, or of a block that an export or another stream may be using.
+    #[cold]
+    fn free_with_care_on(&self, claimed: Claimed, stream: &Arc<Timeline>) -> Result<(), Error> {
+        drop(self.deferred.admit(stream).inspect_err(|_| claimed.undo())?);
+        self.observers.freed(claimed.block, Some(stream));
+        let (epoch, mut tickets) = (stream.epoch_now(), self.deferred.take_exported(claimed));
+        let loan = self.deferred.loan_of(claimed);
+        if tickets.is_empty() && loan.is_none_or(|loan| loan.is_covered_by(Some(stream), epoch)) {
+            put_off(self.deferred.lane(stream), claimed.block, stream, epoch)?;
+            self.observers.end_free();
         } else {
-            drop(lanes);
-            let mut heap = self.heaps.get(block.span.heap()).lock();
-            heap.count_unused(view.size);
-            self.return_span_on(heap, block.span, stream, epoch)?;
+            tickets.push(Ticket { timeline: stream.clone(), epoch });
+            self.hold(claimed, tickets)?;
         }
-        self.observers.end_free();
         stream.health()
     }
 
-    /// Gives a single block, which no longer counts as used, back to its heap behind `epoch`.
-    #[inline(always)]
-    fn return_span_on(
-        &self,
-        mut heap: Guard<'_, Heap>,
-        record: SpanRef,
-        stream: &Arc<Timeline>,
-        epoch: u64,
-    ) -> Result<(), Error> {
-        let span = record.span();
-        if let Some(mut tickets) = heap.inherited(span, stream, epoch) {
-            drop(heap);
-            tickets.push(Ticket { timeline: stream.clone(), epoch });
-            self.deferred.hold(record.block(0), tickets);
-            return Ok(());
-        }
-        heap.mark_pending(span.region, span.range(), stream, epoch);
-        let named = heap.free(record);
-        self.unlock_and_release(heap, named)
-    }
-
-    /// Frees a claimed block after all of `fences`.
+    /// Frees a block after all of `fences`.
     pub(super) fn free_after(
         &self,
-        view: &BlockView,
+        claimed: Claimed,
         fences: Vec<Box<dyn Fence>>,
     ) -> Result<(), Error> {
         let origins: SmallVec<[_; 2]> = fences.iter().map(|fence| origin_of(&**fence)).collect();
         // With a lane, the sub-pool hears when the stream of a fence is synchronised.
-        origins.iter().flatten().for_each(|stream| drop(self.deferred.lock_with(stream)));
+        origins.iter().flatten().for_each(|stream| drop(self.deferred.admit(stream)));
         let tickets: Tickets = fences.into_iter().map(Ticket::for_fence).collect();
         let after =
             |(stream, ticket): (_, &Ticket)| After { stream, fence: Some(ticket.timeline.clone()) };
-        self.observers.freed_after(view.block, origins.into_iter().zip(&tickets).map(after));
-        self.hold(view, tickets)
+        self.observers.freed_after(claimed.block, origins.into_iter().zip(&tickets).map(after));
+        self.hold(claimed, tickets)
     }
 
-    /// Frees a claimed block after the work that each of `streams` has now.
+    /// Frees a block after the work that each of `streams` has now.
     pub(super) fn free_after_streams(
         &self,
-        view: &BlockView,
+        claimed: Claimed,
         streams: &[&Arc<Timeline>],
     ) -> Result<(), Error> {
         for stream in streams {
-            drop(self.deferred.lock_with(stream).inspect_err(|_| view.unclaim())?);
+            drop(self.deferred.admit(stream).inspect_err(|_| claimed.undo())?);
         }
         let after = |&stream: &&Arc<Timeline>| After { stream: Some(stream.clone()), fence: None };
-        self.observers.freed_after(view.block, streams.iter().map(after));
+        self.observers.freed_after(claimed.block, streams.iter().map(after));
         let ticket = |&stream: &&Arc<Timeline>| Ticket {
             timeline: stream.clone(),
             epoch: stream.epoch_now(),
         };
-        self.hold(view, streams.iter().map(ticket).collect())
+        self.hold(claimed, streams.iter().map(ticket).collect())
     }
 
-    /// Puts off a claimed block until `tickets`, and those that it has already, are complete.
-    fn hold(&self, view: &BlockView, mut tickets: Tickets) -> Result<(), Error> {
+    /// Puts off a block until `tickets`, and those that it has already, are complete.
+    fn hold(&self, claimed: Claimed, mut tickets: Tickets) -> Result<(), Error> {
         let (due, _) = self.deferred.take_complete(Reach::Due);
         self.observers.end_free();
         let result = due.iter().map(|&block| self.return_block(block)).fold(Ok(()), Result::and);
-        let mut lanes = self.deferred.lock();
-        tickets.extend(
-            lanes.take_exported(view).into_iter().flatten().chain(lanes.count_unused(view, None)),
-        );
-        drop(lanes);
+        tickets.extend(self.deferred.take_exported(claimed));
+        tickets.extend(self.deferred.loan_of(claimed));
+        self.count_unused(claimed.block);
         if tickets.iter().all(Ticket::is_complete) {
-            return result.and(self.return_block(view.block));
+            return result.and(self.return_block(claimed.block));
         }
         // An export that ends just now does not find the block, and none may come after it.
-        let exported = view.is_lent().then(|| tickets.clone());
-        self.deferred.hold(view.block, tickets);
+        let exported = claimed.is_lent().then(|| tickets.clone());
+        self.deferred.hold(claimed.block, tickets);
         match exported.filter(|tickets| tickets.iter().all(Ticket::is_complete)) {
             Some(_) => result.and(self.gather(Depth::All)),
             None => result,
         }
     }
 
-    /// Frees, with no stream, a claimed block that was pending when it was handed out, or is exported.
-    pub(super) fn free_lent(&self, view: &BlockView) -> Result<(), Error> {
-        self.observers.freed(view.block, None);
-        let mut lanes = self.deferred.lock();
-        if let Some(tickets) = lanes.take_exported(view) {
-            drop(lanes);
-            return self.hold(view, tickets);
+    /// Frees, with no stream, a block that was pending when it was handed out, or is exported.
+    pub(super) fn free_lent(&self, claimed: Claimed) -> Result<(), Error> {
+        let (block, exports) = (claimed.block, self.deferred.take_exported(claimed));
+        self.observers.freed(block, None);
+        if !exports.is_empty() {
+            return self.hold(claimed, exports);
         }
-        if let Some(Ticket { timeline, epoch }) = lanes.count_unused(view, None) {
-            lanes.push(&timeline, (view.block, epoch));
-            return Ok(());
-        }
-        drop(lanes);
-        self.return_block(view.block)
+        self.count_unused(block);
+        let Some(Ticket { timeline, epoch }) = self.deferred.loan_of(claimed) else {
+            return self.return_block(block);
+        };
+        self.deferred.lane(&timeline).push((block, epoch));
+        Ok(())
+    }
+
+    fn count_unused(&self, block: BlockRef) {
+        self.backing.account().add_used(-(block.span.block_size() as isize));
     }
 
     /// Makes `stream` wait on the device for the blocks that others have put off, so that it can
@@ -152,10 +170,9 @@ impl Pool {
         let epoch = stream.epoch_now();
         for block in blocks {
             if block.span.is_slab() || Heaps::is_unpooled(block.span) {
-                self.deferred.lock().push(stream, (block, epoch));
+                self.deferred.lane(stream).push((block, epoch));
             } else {
-                let heap = self.heaps.get(block.span.heap()).lock();
-                self.budget().note(self.return_span_on(heap, block.span, stream, epoch));
+                self.budget().note(return_span_on(block.span, false, stream, epoch));
             }
         }
         self.budget().note(self.gather(Depth::Shortage));

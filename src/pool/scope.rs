@@ -5,11 +5,11 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::free::{Errors, free_block, pool_of};
-use super::state::Pool;
+use super::ordered::free_on;
 use crate::caches::Cache;
 use crate::contract::stream::Fence;
 use crate::error::{Error, ErrorKind};
-use crate::map::{AddressMap, BlockView, SpanRef};
+use crate::map::{AddressMap, Claimed, SpanRef};
 use crate::order::Timeline;
 
 /// The blocks that a caller may free: those of one manager, or of a whole registry.
@@ -32,37 +32,22 @@ impl Scope<'_> {
 
     #[inline(never)]
     fn claim_and_free(self, ptr: NonNull<u8>, by_page: SpanRef) -> Result<(), Error> {
-        match self.map.claim(by_page, ptr.addr().get(), self.manager) {
+        match self.map.claim_at_once(by_page, ptr.addr().get(), self.manager) {
             Some(block) => free_block(block, Errors::Return),
-            None => self.free_lent(ptr),
+            None => self.free_slowly(ptr),
         }
     }
 
-    #[cold]
-    fn free_lent(self, ptr: NonNull<u8>) -> Result<(), Error> {
+    #[inline(never)]
+    fn free_slowly(self, ptr: NonNull<u8>) -> Result<(), Error> {
         match self.claim(ptr)? {
-            found if found.is_lent() => pool_of(found.block.span).pin().free_lent(&found),
-            found => free_block(found.block, Errors::Return),
+            claimed if claimed.is_lent() => pool_of(claimed.block.span).pin().free_lent(claimed),
+            claimed => free_block(claimed.block, Errors::Return),
         }
     }
 
-    /// `held` is a sub-pool that the caller keeps alive, which saves a count if the block is its.
-    pub(crate) fn free_on(
-        self,
-        ptr: NonNull<u8>,
-        stream: &Arc<Timeline>,
-        held: Option<&Pool>,
-    ) -> Result<(), Error> {
-        let found = self.claim(ptr)?;
-        let pinned;
-        let pool = match (pool_of(found.block.span), held) {
-            (pool, Some(held)) if std::ptr::eq(pool, held) => held,
-            (pool, _) => {
-                pinned = pool.pin();
-                &pinned
-            }
-        };
-        pool.free_on(&found, stream)
+    pub(crate) fn free_on(self, ptr: NonNull<u8>, stream: &Arc<Timeline>) -> Result<(), Error> {
+        free_on(self.claim(ptr)?, stream)
     }
 
     pub(crate) fn free_after(
@@ -70,8 +55,8 @@ impl Scope<'_> {
         ptr: NonNull<u8>,
         fences: Vec<Box<dyn Fence>>,
     ) -> Result<(), Error> {
-        let found = self.claim(ptr)?;
-        pool_of(found.block.span).pin().free_after(&found, fences)
+        let claimed = self.claim(ptr)?;
+        pool_of(claimed.block.span).pin().free_after(claimed, fences)
     }
 
     pub(crate) fn free_after_streams<'s>(
@@ -80,24 +65,19 @@ impl Scope<'_> {
         streams: impl Iterator<Item = &'s Arc<Timeline>>,
     ) -> Result<(), Error> {
         let streams: Vec<_> = streams.collect();
-        let found = self.claim(ptr)?;
-        pool_of(found.block.span).pin().free_after_streams(&found, &streams)
+        let claimed = self.claim(ptr)?;
+        pool_of(claimed.block.span).pin().free_after_streams(claimed, &streams)
     }
 
     /// Takes the live block at `ptr` out of use, or says why there is none.
     #[inline(always)]
-    fn claim(self, ptr: NonNull<u8>) -> Result<BlockView, Error> {
-        match self.map.find(ptr.addr().get()) {
-            Some(found) if found.base == ptr && found.belongs_to(self.manager) && found.claim() => {
-                Ok(found)
-            }
-            found => Err(self.invalid_pointer(ptr, found)),
-        }
+    fn claim(self, ptr: NonNull<u8>) -> Result<Claimed, Error> {
+        self.map.claim(ptr.addr().get(), self.manager).ok_or_else(|| self.invalid_pointer(ptr))
     }
 
     #[cold]
-    fn invalid_pointer(self, ptr: NonNull<u8>, found: Option<BlockView>) -> Error {
-        let cause = match found {
+    fn invalid_pointer(self, ptr: NonNull<u8>) -> Error {
+        let cause = match self.map.find(ptr.addr().get()) {
             Some(found) if found.base != ptr => {
                 format!("it points inside the block at {:p}", found.base)
             }

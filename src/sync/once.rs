@@ -19,7 +19,16 @@ impl<T: Send + Sync> OnceBox<T> {
         unsafe { self.value.load(Acquire).as_ref() }
     }
 
+    #[inline(always)]
+    pub(crate) fn get_or_set(&self, make: impl FnOnce() -> Box<T>) -> &T {
+        match self.get() {
+            Some(value) => value,
+            None => self.set(make()),
+        }
+    }
+
     /// Sets the value, unless another thread got there first, and returns the one that is set.
+    #[cold]
     pub(crate) fn set(&self, value: Box<T>) -> &T {
         let ours = Box::into_raw(value);
         let set = match self.value.compare_exchange(null_mut(), ours, AcqRel, Acquire) {

@@ -73,9 +73,14 @@ impl Stamp {
     /// Makes sure that no other thread writes to the thing without atomic operations.
     #[inline(always)]
     pub(crate) fn share(&self) {
-        if Term(self.0.load(Acquire)) != Term::NONE {
+        if !self.is_shared() {
             self.contest();
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_shared(&self) -> bool {
+        Term(self.0.load(Acquire)) == Term::NONE
     }
 
     #[inline(never)]

@@ -3,7 +3,7 @@
 
 use std::sync::atomic::AtomicU64 as GlobalCount;
 
-use super::shim::atomic::Ordering::{Acquire, Relaxed, Release};
+use super::shim::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use super::shim::atomic::{AtomicU32, AtomicU64};
 use super::shim::scaled;
 
@@ -22,8 +22,9 @@ impl Term {
     pub(super) const NONE: Self = Self(u64::MAX);
 
     fn new(thread: usize) -> Self {
+        // Whoever sees a term also sees what was done before each earlier one was started.
         static COUNT: GlobalCount = GlobalCount::new(1);
-        Self(COUNT.fetch_add(1, Relaxed) * THREADS + thread as u64)
+        Self(COUNT.fetch_add(1, AcqRel) * THREADS + thread as u64)
     }
 
     #[inline]

@@ -21,7 +21,7 @@ impl Default for ArenaConfig {
         Self {
             smallest_class: 8,
             classes_per_doubling: 4,
-            arenas: 8,
+            arenas: 64,
             decay: Duration::from_secs(10),
             virtual_memory: true,
             parking: true,
@@ -48,7 +48,7 @@ impl ArenaConfig {
         self
     }
 
-    /// How many arenas, each with its own lock, threads spread over when they contend. 8 by default.
+    /// How many arenas, each with its own lock, threads spread over when they contend. 64 by default.
     #[must_use]
     pub fn arenas(mut self, arenas: usize) -> Self {
         self.arenas = arenas;

@@ -138,3 +138,53 @@ fn adoption_of_an_empty_slab_against_remote_free() {
         rig.finish([kept, block]);
     });
 }
+
+/// The owner frees with plain writes, so the other has to end its term, and wait for it.
+#[test]
+fn stamped_free_against_a_free_of_the_same_pointer() {
+    check(|| {
+        let (rig, other) = (Rig::new(), Thread::spawn());
+        let [first, block, kept] = rig.allocate_many(QUARTER);
+        // However the slab was stamped, it is up to date after this.
+        rig.free(first);
+        rig.memory.give_up(block, None);
+        // SAFETY: nothing is allocated during the race, so the address is not handed out again.
+        let free = || unsafe { rig.manager.free(pointer(block)) }.is_ok();
+        let (theirs, ours) = other.race(free, free);
+        assert!(theirs != ours, "exactly one must fail");
+        rig.finish([kept]);
+    });
+}
+
+/// The owner renews its stamp, which `stats` has outdated, while the other shares the slab.
+#[test]
+fn renewing_a_stamp_against_sharing() {
+    check_long(|| {
+        let (rig, other) = (Rig::new(), Thread::spawn());
+        let [first, second, block, kept] = rig.allocate_many(EIGHTH);
+        other.run(|| rig.manager.stats());
+        rig.free(first);
+        rig.memory.give_up(block, None);
+        // SAFETY: nothing is allocated during the race, so the address is not handed out again.
+        let free = || unsafe { rig.manager.free(pointer(block)) }.is_ok();
+        let (theirs, ours) = other.race(free, || {
+            rig.free(second);
+            free()
+        });
+        assert!(theirs != ours, "exactly one must fail");
+        rig.finish([kept]);
+    });
+}
+
+/// A stamp is no way into a cache whose bias has gone.
+#[test]
+fn stamped_free_against_a_drain() {
+    check(|| {
+        let (rig, other) = (Rig::new(), Thread::spawn());
+        let [first, second, kept] = rig.allocate_many(QUARTER);
+        rig.free(first);
+        let (used, ()) = other.race(|| rig.manager.stats().used, || rig.free(second));
+        assert!([QUARTER, 2 * QUARTER].contains(&used), "{used} bytes were never in use");
+        rig.finish([kept]);
+    });
+}

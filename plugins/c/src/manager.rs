@@ -4,6 +4,7 @@ use std::ffi::{OsStr, c_char, c_void};
 use std::fs::File;
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -183,14 +184,28 @@ pub extern "C" fn subpool_allocate(
     out: Option<&mut MaybeUninit<*mut c_void>>,
 ) -> Status {
     guard(|| {
-        let (manager, out) = (&required(manager, "manager")?.0, required(out, "out")?);
+        let (manager, out) = (required(manager, "manager")?, required(out, "out")?);
         let ptr = match stream {
-            None => manager.allocate_raw(&key, size, align),
-            Some(stream) => manager.allocate_async(&key, size, align, &stream.0),
+            None => manager.0.allocate_raw(&key, size, align),
+            Some(stream) => manager.allocate_on(key, size, align, stream),
         };
         out.write(ptr?.as_ptr().cast());
         Ok(())
     })
+}
+
+impl Manager {
+    /// Apart, so that a call with no stream saves few registers.
+    #[inline(never)]
+    fn allocate_on(
+        &self,
+        key: Key,
+        size: usize,
+        align: usize,
+        stream: &Stream,
+    ) -> Result<NonNull<u8>, Error> {
+        self.0.allocate_async(&key, size, align, &stream.0)
+    }
 }
 
 /// Retires the sub-pool of `key`, if it has one. Its live blocks stay valid.

@@ -25,19 +25,42 @@ impl SpanRef {
     }
 
     /// Takes the live block that starts at `address` out of use, if `manager` (when given) owns
-    /// it. Of racing calls, one wins. A lent block is left alone.
+    /// it. Of racing calls, one wins.
     #[inline(always)]
-    pub(crate) fn claim(self, address: usize, manager: Option<NonZero<u64>>) -> Option<BlockRef> {
+    pub(crate) fn claim(self, address: usize, manager: Option<NonZero<u64>>) -> Option<Claimed> {
+        let (block, live) = self.candidate(address, manager)?;
+        let state = block.state().load(Acquire);
+        let is_ours = state & !LENT == live && block.exchange(state, END as u16).is_ok();
+        is_ours.then_some(Claimed { block, state })
+    }
+
+    /// The same, if the block is not lent and its span has no stamp, so that this calls nothing.
+    #[inline(always)]
+    pub(crate) fn claim_at_once(
+        self,
+        address: usize,
+        manager: Option<NonZero<u64>>,
+    ) -> Option<BlockRef> {
+        let (block, live) = self.candidate(address, manager)?;
+        let state = block.state();
+        let is_ours = state.load(Acquire) == live
+            && self.stamp.is_shared()
+            && state.compare_exchange(live, END as u16, AcqRel, Relaxed).is_ok();
+        is_ours.then_some(block)
+    }
+
+    /// The block that seems to start at `address`, and the state that would confirm it. That must be
+    /// read before the stamp, which a slab gets only once it is open.
+    #[inline(always)]
+    fn candidate(self, address: usize, manager: Option<NonZero<u64>>) -> Option<(BlockRef, u16)> {
         // The other fields may be of later generations than this, but then the state is another.
         let live = self.generation.load(Acquire) as u16;
         let offset = address.wrapping_sub(self.base.load(Acquire).addr());
         let (index, _) = divide(offset, self.reciprocal.load(Acquire));
-        let block = self.block(index as u32);
-        let is_live = index < self.capacity()
+        let is_start = index < self.capacity()
             && index.wrapping_mul(self.block_size.load(Acquire)) == offset
-            && self.belongs_to(manager)
-            && block.state().load(Acquire) == live;
-        (is_live && block.exchange(live, END as u16).is_ok()).then_some(block)
+            && self.belongs_to(manager);
+        is_start.then(|| (self.block(index as u32), live))
     }
 
     /// The block that starts at `address`, if `manager` (when given) owns it, in a slab that the
@@ -135,20 +158,29 @@ impl BlockView {
         self.state & LENT != 0
     }
 
-    /// Takes the block out of use, unless someone else has since it was seen.
-    pub(crate) fn claim(&self) -> bool {
-        self.block.exchange(self.state, END as u16).is_ok()
-    }
-
     /// Makes every free of the block take a slow path, unless it has been freed since it was seen.
     #[cfg(target_os = "linux")]
     pub(crate) fn mark_lent(&self) -> bool {
         let marked = self.block.exchange(self.state, self.state | LENT);
         marked.is_ok() || marked == Err(self.state | LENT)
     }
+}
 
-    /// Undoes a successful [`Self::claim`].
-    pub(crate) fn unclaim(&self) {
+/// A block that the caller has taken out of use, and must now put somewhere.
+#[derive(Clone, Copy)]
+pub(crate) struct Claimed {
+    pub(crate) block: BlockRef,
+    state: u16,
+}
+
+impl Claimed {
+    #[inline]
+    pub(crate) fn is_lent(self) -> bool {
+        self.state & LENT != 0
+    }
+
+    /// Makes the block what it was.
+    pub(crate) fn undo(self) {
         self.block.state().store(self.state, Release);
     }
 }
@@ -219,7 +251,8 @@ impl BlockRef {
         is_live
     }
 
-    pub(crate) fn make_lent(self) {
+    #[inline]
+    pub(super) fn make_lent(self) {
         self.state().store(self.span.generation.load(Relaxed) as u16 | LENT, Release);
     }
 

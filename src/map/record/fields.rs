@@ -66,8 +66,15 @@ pub(crate) struct Record {
     pub(crate) slab: SlabFields,
 }
 
-/// Made when a sub-pool first has something to note, and stale once the record has moved on.
+/// Each is made when a sub-pool first has something to note, and is stale once the record has moved on.
+#[derive(Default)]
 pub(super) struct Notes {
+    pub(super) for_lookup: OnceBox<LookupNotes>,
+    /// For each state, a stream's id and an epoch.
+    pub(super) loans: OnceBox<Box<[[AtomicU64; 2]]>>,
+}
+
+pub(super) struct LookupNotes {
     /// One for each state.
     pub(super) sizes: Box<[AtomicUsize]>,
     /// With the generation that it belongs to. The region keeps it alive.

@@ -1,12 +1,19 @@
-//! What only some sub-pools keep in a record: the sizes asked for, and the region's attachment.
+//! What only some sub-pools keep in a record: the sizes asked for, the region's attachment, and loans.
 
 use std::sync::Arc;
 
-use super::block::{BlockRef, BlockView};
-use super::fields::{Notes, SpanRef};
+use super::block::{BlockRef, BlockView, Claimed};
+use super::fields::{LookupNotes, SpanRef};
 use crate::contract::provider::Attachment;
-use crate::sync::atomic::AtomicUsize;
 use crate::sync::atomic::Ordering::{Acquire, Relaxed};
+use crate::sync::atomic::{AtomicU64, AtomicUsize};
+
+/// The earlier free of a block that was handed out while that was pending.
+#[derive(Clone, Copy)]
+pub(crate) struct Loan {
+    pub(crate) stream: u64,
+    pub(crate) epoch: u64,
+}
 
 impl SpanRef {
     /// Gives the span, which has just opened, its region's attachment.
@@ -22,19 +29,50 @@ impl SpanRef {
     }
 
     fn attachment_in(self, generation: u32) -> Option<Attachment> {
-        let noted = self.notes.get()?.attachment.lock();
+        let noted = self.lookup_notes()?.attachment.lock();
         noted.as_ref().filter(|noted| noted.0 == generation)?.1.upgrade()
     }
 
-    fn notes_to_write(&self) -> &Notes {
-        self.notes.get().unwrap_or_else(|| {
+    #[inline(always)]
+    fn lookup_notes(&self) -> Option<&LookupNotes> {
+        self.notes.get()?.for_lookup.get()
+    }
+
+    fn notes_to_write(&self) -> &LookupNotes {
+        self.notes.get_or_set(Box::default).for_lookup.get_or_set(|| {
             let sizes = (0..self.capacity()).map(|_| AtomicUsize::new(0)).collect();
-            self.notes.set(Box::new(Notes { sizes, attachment: Default::default() }))
+            Box::new(LookupNotes { sizes, attachment: Default::default() })
         })
+    }
+
+    #[inline(always)]
+    fn loans(&self) -> Option<&[[AtomicU64; 2]]> {
+        Some(self.notes.get()?.loans.get()?)
+    }
+
+    #[cold]
+    fn add_loans(&self) -> &[[AtomicU64; 2]] {
+        let loans = || Box::new((0..self.capacity()).map(|_| Default::default()).collect());
+        self.notes.get_or_set(Box::default).loans.get_or_set(loans)
     }
 }
 
 impl BlockRef {
+    /// Makes the caller's block live and lent.
+    #[inline(always)]
+    pub(crate) fn lend(self, Loan { stream, epoch }: Loan) {
+        let loan = &self.span.loans().unwrap_or_else(|| self.span.add_loans())[self.index as usize];
+        loan[0].store(stream, Relaxed);
+        loan[1].store(epoch, Relaxed);
+        self.make_lent();
+    }
+
+    /// Forgets an old loan of a live block that is not lent, ahead of its being marked as if it were.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn forget_loan(self) {
+        self.span.loans().inspect(|loans| loans[self.index as usize][0].store(0, Relaxed));
+    }
+
     /// Notes the size that the caller's block was asked for with.
     pub(crate) fn note_size(self, size: usize) {
         self.span.notes_to_write().sizes[self.index as usize].store(size, Relaxed);
@@ -46,16 +84,26 @@ impl BlockRef {
     }
 }
 
+impl Claimed {
+    #[inline(always)]
+    pub(crate) fn loan(self) -> Option<Loan> {
+        let loans = self.block.span.loans().filter(|_| self.is_lent())?;
+        let [stream, epoch] =
+            loans[self.block.index as usize].each_ref().map(|word| word.load(Relaxed));
+        (stream != 0).then_some(Loan { stream, epoch })
+    }
+}
+
 impl BlockView {
     #[inline(always)]
     pub(crate) fn has_notes(&self) -> bool {
-        self.block.span.notes.get().is_some()
+        self.block.span.lookup_notes().is_some()
     }
 
     /// The size that was last noted for the block, and its region's attachment.
     pub(crate) fn notes(&self) -> (usize, Option<Attachment>) {
         let BlockRef { span, index } = self.block;
-        let size = span.notes.get().map_or(0, |notes| notes.sizes[index as usize].load(Relaxed));
+        let size = span.lookup_notes().map_or(0, |notes| notes.sizes[index as usize].load(Relaxed));
         (size.min(self.size), span.attachment_in(self.generation))
     }
 }

@@ -1,8 +1,8 @@
 //! The comparisons with the drivers' own allocators.
 
 use std::fs::File;
-use std::path::PathBuf;
-use std::ptr::{NonNull, null_mut};
+use std::path::{Path, PathBuf};
+use std::ptr::null_mut;
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result};
@@ -10,7 +10,10 @@ use cudarc::driver::sys::*;
 use subpool::providers::cuda::{self, CudaStream};
 use subpool::providers::{Residency, level_zero};
 use subpool::strategies::{Arena, ArenaConfig};
-use subpool::{MemoryType, PoolManager, Provider, RegionRequest, StreamHandle, SubPool};
+use subpool::testing::{Simulated, SimulatedStream};
+use subpool::{
+    MemoryType, PoolManager, Provider, RegionRequest, StreamHandle, SubPool, SubPoolHandle,
+};
 
 use crate::log::{self, Event, Kind, Log};
 use crate::measure::{Spread, header, interleave, row, time_each};
@@ -64,9 +67,66 @@ fn pass<P: Copy>(log: &Log, allocate: impl Fn(&Event) -> P, free: impl Fn(P, &Ev
         }
     });
     slots.into_iter().flatten().for_each(|(ptr, event)| free(ptr, event));
-    // SAFETY: it takes no argument.
-    succeed(unsafe { cuCtxSynchronize() });
     nanos
+}
+
+fn pass_through(pool: &SubPoolHandle, log: &Log, streams: &[StreamHandle]) -> f64 {
+    let stream = |event: &Event| &streams[event.stream as usize];
+    let allocate = |event: &Event| {
+        pool.allocate_async(event.size, 256, stream(event)).expect("there is memory")
+    };
+    // SAFETY: each block is freed once, and never used.
+    pass(log, allocate, |ptr, event| {
+        unsafe { pool.free_async(ptr, stream(event)) }.expect("it is live")
+    })
+}
+
+/// A log's allocations and frees. Those with no stream go on the first.
+fn read(path: &Path) -> Result<Log> {
+    let mut log =
+        log::read(File::open(path)?, None).with_context(|| path.display().to_string())?.remove(0);
+    log.events.retain(|event| event.kind != Kind::Other);
+    let streams = log.streams;
+    let unordered = log.events.iter_mut().filter(|event| event.stream as usize >= streams);
+    unordered.for_each(|event| event.stream = 0);
+    Ok(log)
+}
+
+fn name_of(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().trim_end_matches(".csv.gz").into()
+}
+
+fn arena_on<P: Provider + Clone>(provider: P, pages_move: bool) -> Result<SubPoolHandle> {
+    let config = ArenaConfig::default().moving_pages(pages_move);
+    let mapping = move |(): &()| Ok(SubPool::with(config.clone(), provider.clone()));
+    Ok(PoolManager::<(), Arena, _>::builder(mapping).build()?.sub_pool(&())?)
+}
+
+/// What [`cuda`] does to our pool, with no driver under it.
+pub fn simulated(logs: &[PathBuf], runs: usize) -> Result<()> {
+    let columns = ["ns for each call", "with fixed pages", "pages moved in each pass", "footprint"];
+    header("warm passes", columns);
+    for path in logs {
+        let log = read(path)?;
+        let replay = |pages_move| {
+            let pool = arena_on(Simulated::new().with_virtual_memory(2 << 20), pages_move)?;
+            let register = |_| StreamHandle::register(SimulatedStream::new());
+            let streams: Vec<_> = (0..log.streams.max(1)).map(register).collect();
+            let (times, moved): (Vec<_>, Vec<_>) = (0..=runs)
+                .map(|_| (pass_through(&pool, &log, &streams), pool.stats().pages_moved))
+                .unzip();
+            let moved: Vec<_> = moved.windows(2).map(|pair| pair[1] - pair[0]).collect();
+            let footprint = pool.stats().peak_reserved as f64 / log.peak_live as f64;
+            anyhow::Ok((Spread::of(times[1..].iter().copied()), moved, footprint))
+        };
+        let ((moving, moved, footprint), (fixed, ..)) = (replay(true)?, replay(false)?);
+        let times = [moving, fixed].map(|time| time.to_string());
+        row(
+            name_of(path),
+            times.into_iter().chain([format!("{moved:?}"), format!("{footprint:.3}")]),
+        );
+    }
+    Ok(())
 }
 
 /// `cudaMallocAsync` is the runtime's wrapper of the driver call that is timed here.
@@ -97,49 +157,29 @@ pub fn cuda(logs: &[PathBuf], pages_move: bool, runs: usize) -> Result<()> {
         ],
     );
     for path in logs {
-        let mut log = log::read(File::open(path)?, None)
-            .with_context(|| path.display().to_string())?
-            .remove(0);
-        log.events.retain(|event| event.kind != Kind::Other);
-        // Calls with no stream go on the first.
-        log.events
-            .iter_mut()
-            .filter(|event| event.stream as usize >= log.streams)
-            .for_each(|event| event.stream = 0);
+        let log = read(path)?;
         let streams = (0..log.streams.max(1))
             .map(|_| CudaStream::new(&context).map(Arc::new))
             .collect::<Result<Vec<_>, _>>()?;
         let handles: Vec<_> = streams.iter().cloned().map(StreamHandle::register).collect();
-        let provider = context.provider(MemoryType::Device);
-        let config = ArenaConfig::default().moving_pages(pages_move);
-        let ours = PoolManager::<(), Arena, _>::builder(move |()| {
-            Ok(SubPool::with(config.clone(), provider.clone()))
-        })
-        .build()?
-        .sub_pool(&())?;
+        let ours = arena_on(context.provider(MemoryType::Device), pages_move)?;
 
-        let (raw, handle) = (
-            |event: &Event| streams[event.stream as usize].as_raw().cast(),
-            |event: &Event| &handles[event.stream as usize],
-        );
+        let raw = |event: &Event| streams[event.stream as usize].as_raw().cast();
         // SAFETY: the streams are valid, and each block is freed once and never used.
         let run = |&is_ours: &bool| unsafe {
-            let allocate_theirs = |event: &Event| {
+            let allocate = |event: &Event| {
                 let mut ptr = 0;
                 succeed(cuMemAllocAsync(&mut ptr, event.size, raw(event)));
                 ptr
             };
-            let allocate_ours = |event: &Event| {
-                ours.allocate_async(event.size, 256, handle(event)).expect("there is memory")
+            let nanos = match is_ours {
+                true => pass_through(&ours, &log, &handles),
+                false => {
+                    pass(&log, allocate, |ptr, event| succeed(cuMemFreeAsync(ptr, raw(event))))
+                }
             };
-            Ok(match is_ours {
-                true => pass(&log, allocate_ours, |ptr: NonNull<u8>, event| {
-                    ours.free_async(ptr, handle(event)).expect("the block is live")
-                }),
-                false => pass(&log, allocate_theirs, |ptr, event| {
-                    succeed(cuMemFreeAsync(ptr, raw(event)))
-                }),
-            })
+            succeed(cuCtxSynchronize());
+            Ok(nanos)
         };
         let cold = interleave(1, &[false, true], run)?;
         let mut their_reserved = 0_u64;
@@ -161,9 +201,8 @@ pub fn cuda(logs: &[PathBuf], pages_move: bool, runs: usize) -> Result<()> {
             warm[1].to_string(),
             format!("{:.1}", warm[0].median / warm[1].median),
         ];
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
         row(
-            name.trim_end_matches(".csv.gz"),
+            name_of(path),
             times
                 .into_iter()
                 .chain(cold.iter().map(|pass| format!("{:.0}", pass[0])))

@@ -70,6 +70,11 @@ enum Command {
         #[arg(long)]
         fixed_pages: bool,
     },
+    /// The same replays on a simulated device, with the pages that move in each pass
+    Replay {
+        #[arg(required = true)]
+        logs: Vec<PathBuf>,
+    },
     /// One run, as JSON
     #[command(hide = true)]
     One { workload: Workload, contender: Name, threads: usize, seed: u64, pairs: usize },
@@ -94,6 +99,7 @@ fn main() -> Result<()> {
         Command::Lru => lru::compare(runs),
         Command::LevelZero => drivers::level_zero(runs),
         Command::Cuda { logs, fixed_pages } => drivers::cuda(&logs, !fixed_pages, runs),
+        Command::Replay { logs } => drivers::simulated(&logs, runs),
         Command::One { workload, contender, threads, seed, pairs } => {
             let sample =
                 contender.run(&libraries, workloads::Job { workload, threads, seed, pairs })?;
