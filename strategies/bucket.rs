@@ -102,6 +102,19 @@ impl BucketConfig {
 
 /// Size classes that each have regions of their own, as in Unified Runtime's disjoint pool.
 ///
+/// To pool blocks of up to 64 MiB, and keep 16 idle ones of each class:
+///
+/// ```
+/// use subpool::strategies::{Bucket, BucketConfig};
+/// # use subpool::{PoolManager, SubPool, providers::Host};
+///
+/// let config = BucketConfig::default().largest_pooled(64 << 20).capacity(16);
+/// let mapping = move |(): &()| Ok(SubPool::with(config.clone(), Host::new()));
+/// let manager = PoolManager::<(), Bucket, _>::builder(mapping).build()?;
+/// assert_eq!(manager.allocate(&(), 5 << 20, 8)?.size(), 6 << 20);
+/// # Ok::<(), subpool::Error>(())
+/// ```
+///
 /// The classes are the powers of two and their midpoints. Up to half a slab, a region is one slab
 /// of equal blocks; above that, it is one block. Nothing is split or merged.
 #[derive(Debug)]

@@ -61,6 +61,19 @@ impl BuddyConfig {
 
 /// The buddy system: every block is a power of two, made by halving a larger one, and merges with
 /// its other half when both are free.
+///
+/// To cut blocks from regions of 16 MiB:
+///
+/// ```
+/// use subpool::strategies::{Buddy, BuddyConfig};
+/// # use subpool::{PoolManager, SubPool, providers::Host};
+///
+/// let config = BuddyConfig::default().region_size(16 << 20);
+/// let mapping = move |(): &()| Ok(SubPool::with(config.clone(), Host::new()));
+/// let manager = PoolManager::<(), Buddy, _>::builder(mapping).build()?;
+/// assert_eq!(manager.allocate(&(), 3 << 20, 8)?.size(), 4 << 20);
+/// # Ok::<(), subpool::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Buddy {
     config: BuddyConfig,

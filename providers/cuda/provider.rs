@@ -19,6 +19,8 @@ const HOST_GRANULARITY: usize = 64 << 10;
 
 /// Provides one type of CUDA memory. [`Context::provider`] makes it.
 ///
+/// The [module](crate::providers::cuda) shows how to pool device memory on a stream.
+///
 /// Device memory is virtual where the device allows. Freeing a region that is not virtual waits for
 /// the device, because `cuMemFree` does.
 #[derive(Clone, Debug)]

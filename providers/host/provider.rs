@@ -15,6 +15,16 @@ const MAP_STEP: usize = 64 << 10;
 const ADDRESS_RANGE: usize = 32 << 30;
 
 /// Memory from the operating system, as anonymous mappings. It has virtual memory.
+///
+/// To pool memory that the system may back with huge pages:
+///
+/// ```
+/// # use subpool::{PoolManager, SubPool, providers::Host, strategies::Arena};
+/// let mapping = |(): &()| Ok(SubPool::new(Host::new().with_huge_pages(true)));
+/// let block = PoolManager::<(), Arena, _>::builder(mapping).build()?.allocate(&(), 4 << 20, 64)?;
+/// unsafe { block.as_ptr().write_bytes(0, block.size()) };
+/// # Ok::<(), subpool::Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct Host {
     huge_pages: bool,

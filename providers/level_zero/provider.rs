@@ -20,6 +20,8 @@ const DEVICE_GRANULARITY: usize = 64 << 10;
 
 /// Provides one type of Level Zero memory. [`Context::provider`] makes it.
 ///
+/// The [module](crate::providers::level_zero) shows how to get one for a device.
+///
 /// Regions are aligned to at most 64 KiB, since drivers get more wrong; a manager serves larger
 /// alignments from a longer region. Sizes may pass [`Device::max_allocation`].
 ///

@@ -8,6 +8,20 @@ use crate::sync::atomic::Ordering::Relaxed;
 
 /// The most idle bytes that the managers given this limit keep between them.
 ///
+/// To let all contexts together keep at most 16 MiB idle:
+///
+/// ```
+/// # use subpool::{PoolManager, SubPool, providers::Host, strategies::Arena};
+/// let limit = subpool::CacheLimit::new(16 << 20);
+/// for _context in 0..2 {
+///     let builder = PoolManager::<(), Arena, _>::builder(|()| Ok(SubPool::new(Host::new())));
+///     let manager = builder.cache_limit(limit.clone()).build()?;
+///     drop(manager.allocate(&(), 64 << 20, 64)?);
+///     assert!(manager.stats().reserved <= 16 << 20);
+/// }
+/// # Ok::<(), subpool::Error>(())
+/// ```
+///
 /// Bytes are idle when they could go back to the provider: whole regions or pages with no block in
 /// them. Clones are the same limit.
 #[derive(Clone)]

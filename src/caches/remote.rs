@@ -81,7 +81,7 @@ impl Inbox {
     /// Adds a slab that is in no inbox, and returns whether it is the first, and how many bytes
     /// are waiting.
     pub(super) fn push(&self, slab: SpanRef) -> (bool, usize) {
-        let size = slab.span().size;
+        let size = slab.span_size();
         loop {
             let first = self.first.get();
             slab.inbox_next.set(first);

@@ -42,6 +42,35 @@ impl RegionRequest {
 
 /// Gets regions from a driver and gives them back.
 ///
+/// To put a pool on a driver, here one that has only `malloc` and `free`:
+///
+/// ```
+/// use std::ptr::NonNull;
+/// use subpool::{Capabilities, Error, ErrorKind, MemoryType, Provider, RegionRequest};
+///
+/// struct Driver;
+///
+/// // SAFETY: `malloc` gives distinct memory, at multiples of 8.
+/// unsafe impl Provider for Driver {
+///     fn capabilities(&self) -> Capabilities {
+///         Capabilities::new(MemoryType::Device).with_max_align(8)
+///     }
+///
+///     fn allocate(&self, request: RegionRequest) -> Result<NonNull<u8>, Error> {
+///         let base = NonNull::new(unsafe { libc::malloc(request.size()) }.cast());
+///         base.ok_or_else(|| Error::new(ErrorKind::OutOfMemory, "the device is full"))
+///     }
+///
+///     unsafe fn free(&self, base: NonNull<u8>, _: RegionRequest) -> Result<(), Error> {
+///         Ok(unsafe { libc::free(base.as_ptr().cast()) })
+///     }
+/// }
+/// # use subpool::{PoolManager, SubPool, strategies::Arena};
+/// # let manager = PoolManager::<(), Arena, _>::builder(|()| Ok(SubPool::new(Driver))).build()?;
+/// # assert_eq!(manager.allocate(&(), 100, 256)?.as_ptr().addr() % 256, 0);
+/// # Ok::<(), subpool::Error>(())
+/// ```
+///
 /// A manager calls it from any thread, with no lock held, and hands back exactly what it was
 /// given, in the same units. Report a full device as [`ErrorKind::OutOfMemory`], so that the
 /// manager reclaims idle memory and tries again.

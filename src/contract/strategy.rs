@@ -10,6 +10,53 @@ use crate::error::Error;
 
 /// Decides placement: which span of which region serves a request, and what idle memory goes.
 ///
+/// To give each span a region of its own, and keep freed ones for requests of the same size:
+///
+/// ```
+/// use subpool::placement::{Growth, Placement, Plan, Reclaim, Region, Span, SpanRequest};
+/// use subpool::{Capabilities, Error, Strategy};
+///
+/// struct SameSize(Vec<Span>);
+///
+/// impl Strategy for SameSize {
+///     type Config = ();
+///
+///     fn plan((): &(), _: &Capabilities) -> Result<Plan, Error> {
+///         Ok(Plan::new().with_class(256, 64 << 10))
+///     }
+///
+///     fn new((): &(), _: &Capabilities) -> Self {
+///         Self(Vec::new())
+///     }
+///
+///     fn allocate(&mut self, request: SpanRequest) -> Placement {
+///         let fits = |span: &Span| span.size() == request.size() && request.align() <= 4096;
+///         match self.0.iter().position(fits) {
+///             Some(index) => Placement::Span(self.0.swap_remove(index)),
+///             None => Placement::Grow(Growth::new(request.size())),
+///         }
+///     }
+///
+///     fn add_region(&mut self, region: Region, request: SpanRequest) -> Span {
+///         Span::new(region.id(), 0, request.size())
+///     }
+///
+///     fn free(&mut self, span: Span) -> bool {
+///         self.0.push(span);
+///         false
+///     }
+///
+///     fn reclaim(&mut self, reclaim: &mut Reclaim<'_>) {
+///         self.0.retain(|span| reclaim.wanted() == 0 || !reclaim.release_region(span.region()));
+///     }
+/// }
+/// # use subpool::{PoolManager, SubPool, providers::Host};
+/// # let manager = PoolManager::<(), SameSize, _>::builder(|()| Ok(SubPool::new(Host::new()))).build()?;
+/// # (0..2).try_for_each(|_| manager.allocate(&(), 1 << 20, 8).map(drop))?;
+/// # assert_eq!(manager.stats().provider_allocations, 1);
+/// # Ok::<(), subpool::Error>(())
+/// ```
+///
 /// A strategy is single-threaded, safe code over offsets. The manager does all locking, cuts
 /// slabs into blocks, calls the provider, maps pages and keeps stream order. It checks every
 /// answer against its own records: a wrong one, or a panic, becomes an error of kind

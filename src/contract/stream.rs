@@ -7,6 +7,43 @@ use crate::error::{Error, ErrorKind};
 
 /// A queue whose work runs in the order in which it was submitted.
 ///
+/// To order frees on a queue that counts its submitted and its finished jobs:
+///
+/// ```
+/// use std::sync::Arc;
+/// use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+/// use subpool::{Error, Fence, Stream, StreamHandle};
+///
+/// #[derive(Default)]
+/// struct Queue { submitted: AtomicU64, finished: Arc<AtomicU64> }
+///
+/// struct Mark { job: u64, finished: Arc<AtomicU64> }
+///
+/// // SAFETY: jobs finish in order, and a mark covers all that were submitted before it.
+/// unsafe impl Stream for Queue {
+///     fn record(&self) -> Result<Box<dyn Fence>, Error> {
+///         Ok(Box::new(Mark { job: self.submitted.load(SeqCst), finished: self.finished.clone() }))
+///     }
+/// }
+///
+/// // SAFETY: a job is counted once it has finished.
+/// unsafe impl Fence for Mark {
+///     fn is_complete(&self) -> Result<bool, Error> {
+///         Ok(self.finished.load(SeqCst) >= self.job)
+///     }
+///
+///     fn wait(&self) -> Result<(), Error> {
+///         while !self.is_complete()? {
+///             std::thread::yield_now();
+///         }
+///         Ok(())
+///     }
+/// }
+///
+/// StreamHandle::register(Queue::default()).synchronize()?;
+/// # Ok::<(), subpool::Error>(())
+/// ```
+///
 /// An out-of-order queue is not a stream: free its blocks with a list of [`Fence`]s.
 ///
 /// # Safety

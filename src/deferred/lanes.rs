@@ -1,6 +1,7 @@
 //! A lane for each stream, in shards, so that streams seldom share a lock.
 
 use std::collections::BTreeMap;
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use hashbrown::HashMap;
@@ -42,7 +43,8 @@ struct Queue {
 /// One lane, with its shard's lock.
 pub(crate) struct Locked<'a> {
     shard: Guard<'a, Shard>,
-    lanes: &'a Lanes,
+    /// No reference: a free may end the sub-pool in a function that was passed this.
+    lanes: NonNull<Lanes>,
 }
 
 impl Lanes {
@@ -57,13 +59,13 @@ impl Lanes {
     #[inline(always)]
     pub(super) fn lock(&self, id: u64) -> Option<Locked<'_>> {
         let mut shard = self.shards[id as usize % SHARDS].get()?.lock();
-        shard.find(id).then_some(Locked { shard, lanes: self })
+        shard.find(id).then_some(Locked { shard, lanes: self.into() })
     }
 
     /// The lane of `timeline`, and whether that is new.
     pub(super) fn lock_or_add(&self, timeline: &Arc<Timeline>) -> (Locked<'_>, bool) {
         let shard = self.shards[timeline.id as usize % SHARDS].get_or_set(Box::default);
-        let mut locked = Locked { shard: shard.lock(), lanes: self };
+        let mut locked = Locked { shard: shard.lock(), lanes: self.into() };
         let is_new = !locked.shard.find(timeline.id);
         if is_new {
             locked.shard.put_in_front(Lane::new(timeline.clone()));
@@ -132,7 +134,13 @@ impl Shard {
     }
 }
 
-impl Locked<'_> {
+impl<'a> Locked<'a> {
+    #[inline(always)]
+    fn lanes(&self) -> &'a Lanes {
+        // SAFETY: they live while one of their locks is held, and no caller keeps this for longer.
+        unsafe { self.lanes.as_ref() }
+    }
+
     #[inline(always)]
     pub(super) fn lane(&mut self) -> &mut Lane {
         self.shard.front.as_mut().expect("the lane is in front")
@@ -159,7 +167,7 @@ impl Locked<'_> {
             true => block.make_live(),
             false => block.lend(Loan { stream: *id, epoch }),
         }
-        let account = self.lanes.backing.account();
+        let account = self.lanes().backing.account();
         self.shard.used.add(block.span.block_size(), LocalCount::BATCH, account);
         block
     }
@@ -167,7 +175,7 @@ impl Locked<'_> {
     /// Stops counting a claimed block as used.
     #[inline(always)]
     pub(crate) fn count_unused(&mut self, block: BlockRef) {
-        let account = self.lanes.backing.account();
+        let account = self.lanes().backing.account();
         self.shard.used.subtract(block.span.block_size(), LocalCount::BATCH, account);
     }
 
@@ -176,14 +184,14 @@ impl Locked<'_> {
     pub(crate) fn push(&mut self, freed: Freed) {
         self.lane().push(freed, true);
         self.enqueue();
-        self.lanes.backing.note_idle();
+        self.lanes().backing.note_idle();
     }
 
     /// The same for blocks that are not worth another search for whole slabs.
     pub(crate) fn put_back(&mut self, blocks: impl IntoIterator<Item = Freed>) {
         blocks.into_iter().for_each(|freed| self.lane().push(freed, false));
         self.enqueue();
-        self.lanes.backing.keep_candidate();
+        self.lanes().backing.keep_candidate();
     }
 
     #[inline(always)]
@@ -194,14 +202,14 @@ impl Locked<'_> {
             *turns += 1;
             ids.insert(*lane.turn.insert(*turns), lane.id);
         }
-        let queue = &self.lanes.queue;
+        let queue = &self.lanes().queue;
         if self.lane().turn.is_none() {
             add(self.lane(), queue);
         }
     }
 
     fn dequeue(&mut self) {
-        self.lane().turn.take().inspect(|turn| _ = self.lanes.queue.lock().ids.remove(turn));
+        self.lane().turn.take().inspect(|turn| _ = self.lanes().queue.lock().ids.remove(turn));
     }
 
     pub(super) fn remove_if_spent(mut self) {

@@ -16,11 +16,12 @@ impl Heap {
         if let Some(review) = self.parking.count_free(self.in_use) {
             self.review_parking(review);
         }
-        let span = record.span();
-        self.count_unused(span.size);
+        // The span is longer than the block if a strategy has refused to undo a resize.
+        let (span, size) = (record.span(), record.block_size());
+        self.count_unused(size);
         // With no stream in the heap, no pending free lies under a parked span.
         let depth = self.regions[span.region].depth + span.offset;
-        if !(self.streams.is_empty() && self.parking.push(record, span.size, depth)) {
+        if !(self.streams.is_empty() && self.parking.push(record, size, depth)) {
             return self.free(record);
         }
         self.in_use -= span.size;

@@ -36,10 +36,9 @@ impl Heap {
     #[inline(always)]
     pub(super) fn reuse_parked(&mut self, size: usize, align: usize) -> Option<SpanRef> {
         let record = self.parking.pop_fitting(size, align)?;
-        let size = record.block_size();
-        self.in_use += size;
+        self.in_use += record.span_size();
         record.block(0).make_live();
-        self.count_used(size);
+        self.count_used(record.block_size());
         Some(record)
     }
 

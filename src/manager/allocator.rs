@@ -9,6 +9,17 @@ use crate::error::{Error, ErrorKind};
 /// An `allocator_api2::alloc::Allocator`, so that `Box`, `Vec` and hashbrown's maps can live in a
 /// sub-pool. From [`PoolManager::allocator`](crate::PoolManager::allocator).
 ///
+/// To build a vector in pinned host memory:
+///
+/// ```
+/// # use subpool::{PoolManager, SubPool, providers::Host, strategies::Arena};
+/// # let manager = PoolManager::<&str, Arena, _>::builder(|_| Ok(SubPool::new(Host::new()))).build()?;
+/// let mut indices = allocator_api2::vec::Vec::new_in(manager.allocator(&"pinned")?);
+/// indices.extend(0..1000_u32);
+/// assert!(manager.stats().used >= 4000);
+/// # Ok::<(), subpool::Error>(())
+/// ```
+///
 /// It grows and shrinks in place where it can. A clone is one reference count; for many small
 /// boxes, `&PoolAllocator` is an allocator too, and costs nothing.
 #[derive(Clone, Debug)]

@@ -11,6 +11,17 @@ use crate::pool::drop_block;
 
 /// A block that is freed when it is dropped, on any thread. It keeps its sub-pool alive.
 ///
+/// To hold scratch memory for as long as a piece of work lasts:
+///
+/// ```
+/// # use subpool::{PoolManager, SubPool, providers::Host, strategies::Arena};
+/// # let manager = PoolManager::<&str, Arena, _>::builder(|_| Ok(SubPool::new(Host::new()))).build()?;
+/// let scratch = manager.allocate(&"host", 256, 64)?;
+/// std::thread::spawn(move || unsafe { scratch.as_ptr().write_bytes(0, 256) }).join().unwrap();
+/// assert_eq!(manager.stats().used, 0);
+/// # Ok::<(), subpool::Error>(())
+/// ```
+///
 /// The memory is uninitialised, and may be on a device, so a block gives pointers and never slices.
 /// Dropping it does not wait for device work: all work on it must be done by then.
 #[must_use = "dropping a block frees it"]

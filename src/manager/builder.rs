@@ -33,6 +33,18 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
 
 /// Sets up a [`PoolManager`]. From [`PoolManager::builder`].
 ///
+/// To cap a manager at 1 GiB, and keep 64 MiB warm:
+///
+/// ```
+/// # use subpool::{PoolManager, SubPool, providers::Host, strategies::Arena};
+/// let manager = PoolManager::<(), Arena, _>::builder(|()| Ok(SubPool::new(Host::new())))
+///     .max_size(1 << 30)
+///     .release_threshold(64 << 20)
+///     .build()?;
+/// assert!(manager.allocate(&(), 2 << 30, 64).is_err());
+/// # Ok::<(), subpool::Error>(())
+/// ```
+///
 /// Where limits conflict, the maximum size comes first, then the cache limit, then the release
 /// threshold.
 #[must_use]

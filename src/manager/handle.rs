@@ -16,6 +16,18 @@ use crate::pool::{Pool, Scope, Stats};
 
 /// One sub-pool of a manager, from [`PoolManager::sub_pool`](crate::PoolManager::sub_pool).
 ///
+/// To look a key up once, as when a context is made:
+///
+/// ```
+/// # use subpool::{PoolManager, SubPool, providers::Host, strategies::Arena};
+/// # let manager = PoolManager::<&str, Arena, _>::builder(|_| Ok(SubPool::new(Host::new()))).build()?;
+/// let pool = manager.sub_pool(&"device")?;
+/// let ptr = pool.allocate_raw(100, 16)?;
+/// assert!(pool.usable_size(ptr.as_ptr()) >= Some(100));
+/// unsafe { pool.free(ptr)? };
+/// # Ok::<(), subpool::Error>(())
+/// ```
+///
 /// Its calls are the manager's, without the key lookup. It is cheap to clone, and keeps working
 /// after its key is removed or its manager dropped.
 #[derive(Clone)]

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::num::NonZero;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::ptr::NonNull;
@@ -24,6 +25,17 @@ impl ManagerId {
 
 /// A block as it was when [`Registry::lookup`](crate::Registry::lookup) found it.
 ///
+/// To answer a pointer query, for any byte of a block:
+///
+/// ```
+/// # use subpool::{PoolManager, SubPool, providers::Host, strategies::Arena};
+/// # let manager = PoolManager::<&str, Arena, _>::builder(|_| Ok(SubPool::new(Host::new()))).build()?;
+/// let block = manager.allocate(&"shared", 1000, 8)?;
+/// let found = manager.registry().lookup(block.as_ptr().wrapping_add(999)).unwrap();
+/// assert_eq!((found.base(), found.key()), (block.as_non_null(), Some(&"shared")));
+/// # Ok::<(), subpool::Error>(())
+/// ```
+///
 /// It keeps the key and the tag alive, but not the block.
 #[derive(Clone)]
 pub struct Lookup {
@@ -31,7 +43,28 @@ pub struct Lookup {
     size: usize,
     region: (NonNull<u8>, usize),
     pub(super) label: LabelRef,
-    extras: Option<Arc<Extras>>,
+    extras: Rare,
+}
+
+/// Dropped by value and out of line, which lets a [`Lookup`] live in registers.
+#[derive(Clone)]
+struct Rare(ManuallyDrop<Option<Arc<Extras>>>);
+
+impl Rare {
+    #[inline(always)]
+    fn new(extras: Option<Extras>) -> Self {
+        Self(ManuallyDrop::new(extras.map(Arc::new)))
+    }
+}
+
+impl Drop for Rare {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[cold]
+        #[inline(never)]
+        fn let_go(_: Arc<Extras>) {}
+        self.0.take().into_iter().for_each(let_go);
+    }
 }
 
 /// What most blocks do not have, and whose lookups should not pay for.
@@ -52,21 +85,21 @@ impl Lookup {
     #[inline(always)]
     pub(super) fn plain((view, label): (BlockView, LabelRef)) -> Option<Self> {
         let BlockView { base, size, region, .. } = view;
-        (!view.has_notes()).then_some(Self { base, size, region, label, extras: None })
+        (!view.has_notes()).then_some(Self { base, size, region, label, extras: Rare::new(None) })
     }
 
     pub(super) fn new((view, label): (BlockView, LabelRef)) -> Self {
         let BlockView { base, size, region, .. } = view;
         let extras = view.has_notes().then(|| {
             let (requested_size, attachment) = view.notes();
-            Arc::new(Extras { is_imported: false, requested_size, attachment })
+            Extras { is_imported: false, requested_size, attachment }
         });
-        Self { base, size, region, label, extras }
+        Self { base, size, region, label, extras: Rare::new(extras) }
     }
 
     pub(super) fn imported((block, label): (ImportedBlock, LabelRef)) -> Self {
         let ImportedBlock { base, size, region, .. } = block;
-        let extras = Some(Arc::new(Extras { is_imported: true, ..Extras::default() }));
+        let extras = Rare::new(Some(Extras { is_imported: true, ..Extras::default() }));
         Self { base, size, region, label, extras }
     }
 
@@ -74,7 +107,7 @@ impl Lookup {
     /// its region is what was mapped for it, and it cannot be freed here.
     #[inline]
     pub fn is_imported(&self) -> bool {
-        self.extras.as_ref().is_some_and(|extras| extras.is_imported)
+        self.extras.0.as_ref().is_some_and(|extras| extras.is_imported)
     }
 
     /// The block's first byte.
@@ -93,14 +126,14 @@ impl Lookup {
     /// [keeps that](crate::Builder::requested_sizes).
     #[inline]
     pub fn requested_size(&self) -> Option<usize> {
-        Some(self.extras.as_ref()?.requested_size)
+        Some(self.extras.0.as_ref()?.requested_size)
             .filter(|&size| size > 0 && self.label.notes_sizes)
     }
 
     /// The provider's [value](crate::Provider::attachment) for the block's region, if that is a `T`.
     #[inline]
     pub fn attachment<T: Any>(&self) -> Option<&T> {
-        self.extras.as_ref()?.attachment.as_ref()?.downcast_ref()
+        self.extras.0.as_ref()?.attachment.as_ref()?.downcast_ref()
     }
 
     /// How far the block's first byte is from the start of its region.

@@ -39,8 +39,25 @@ impl<K: Hash + Eq + Clone + Send + Sync + 'static> Key for K {}
 /// A set of sub-pools, one for each key `K`, that place blocks with the strategy `S` in memory from
 /// providers `P`.
 ///
+/// To give each device a sub-pool, and refuse a device that does not exist:
+///
+/// ```
+/// use subpool::{Error, ErrorKind, PoolManager, SubPool, providers::Host, strategies::Arena};
+///
+/// let manager = PoolManager::<u32, Arena, Host>::builder(|&device| match device {
+///     0 | 1 => Ok(SubPool::new(Host::new())),
+///     _ => Err(Error::new(ErrorKind::Unsupported, "there is no such device")),
+/// })
+/// .build()?;
+///
+/// let block = manager.allocate(&1, 4096, 64)?;
+/// assert_eq!(manager.key_stats(&1).unwrap().used, block.size());
+/// assert!(manager.allocate(&2, 4096, 64).is_err());
+/// # Ok::<(), subpool::Error>(())
+/// ```
+///
 /// Any thread may call it. Clones are the same manager, and its memory goes once the last clone,
-/// handle and block have gone. See the [crate's documentation](crate) for an example.
+/// handle and block have gone.
 ///
 /// Drop never waits, so memory with a free still pending outlives it. That goes when the stream is
 /// next synchronised, or in [`Registry::maintain`]; if neither happens, it is never released. To be

@@ -19,6 +19,20 @@ use crate::sync::Mutex;
 
 /// Finds the block, key and manager of any pointer, across the managers that were built with it.
 ///
+/// To serve a `free` that comes with nothing but a pointer:
+///
+/// ```
+/// # use subpool::{PoolManager, SubPool, providers::Host, strategies::Arena};
+/// let registry = subpool::Registry::new();
+/// let context = || PoolManager::<(), Arena, _>::builder(|()| Ok(SubPool::new(Host::new())));
+/// let (first, second) = (context().registry(&registry).build()?, context().registry(&registry).build()?);
+///
+/// let ptr = second.allocate_raw(&(), 100, 8)?;
+/// assert!(unsafe { first.free(ptr) }.is_err());
+/// unsafe { registry.free(ptr)? };
+/// # Ok::<(), subpool::Error>(())
+/// ```
+///
 /// When a device is full, those managers also give up their idle memory on it for each other.
 /// Their regions must never overlap, so a pool nested in another needs a registry of its own,
 /// which is what a manager has by default. Clones are the same registry.
@@ -71,10 +85,10 @@ impl Registry {
     /// allocation or a free. It may take a brief lock that only lookups and tags use.
     #[inline(always)]
     pub fn lookup(&self, ptr: *const u8) -> Option<Lookup> {
-        self.map
-            .identify_at_once(ptr.addr())
-            .and_then(Lookup::plain)
-            .or_else(|| self.lookup_slowly(ptr))
+        Some(match self.map.identify_at_once(ptr.addr()).and_then(Lookup::plain) {
+            Some(found) => found,
+            None => self.lookup_slowly(ptr)?,
+        })
     }
 
     #[inline(never)]

@@ -10,6 +10,21 @@ use crate::error::{Error, ErrorKind, contain};
 use crate::pool::{Blueprint, Observer};
 
 /// The description of a sub-pool: a provider, and the settings of the strategy.
+///
+/// To send large blocks of one key straight to the driver:
+///
+/// ```
+/// # use subpool::{PoolManager, SubPool, providers::Host, strategies::Arena};
+/// let manager = PoolManager::<&str, Arena, _>::builder(|&key| {
+///     let pool = SubPool::new(Host::new());
+///     Ok(if key == "staging" { pool.largest_pooled(1 << 20) } else { pool })
+/// })
+/// .build()?;
+///
+/// drop(manager.allocate(&"staging", 8 << 20, 64)?);
+/// assert_eq!(manager.stats().reserved, 0);
+/// # Ok::<(), subpool::Error>(())
+/// ```
 pub struct SubPool<S: Strategy, P> {
     config: S::Config,
     provider: P,

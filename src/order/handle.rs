@@ -21,6 +21,21 @@ impl StreamId {
 
 /// A stream that any manager can order allocations and frees on.
 ///
+/// To free a block that queued work still uses:
+///
+/// ```
+/// # use subpool::{PoolManager, SubPool, providers::Host, strategies::Arena};
+/// # let manager = PoolManager::<&str, Arena, _>::builder(|_| Ok(SubPool::new(Host::new()))).build()?;
+/// # let queue = subpool::testing::SimulatedStream::new();
+/// let stream = subpool::StreamHandle::register(queue);
+/// let ptr = manager.allocate_async(&"device", 1 << 20, 256, &stream)?;
+/// // Submit work on `ptr` to the queue here.
+/// unsafe { manager.free_async(ptr, &stream)? };
+/// stream.synchronize()?;
+/// assert_eq!(manager.stats().pending, 0);
+/// # Ok::<(), subpool::Error>(())
+/// ```
+///
 /// Dropping the handle [retires](Self::retire) the stream. To keep using the stream yourself,
 /// register an `Arc` of it.
 pub struct StreamHandle {

@@ -14,7 +14,7 @@ pub struct Stats {
     /// Bytes that sleeping sub-pools have given back, and need again to wake.
     pub asleep: usize,
     /// The peak of `used`. It is never too high, and is too low by no more than the unshared counts:
-    /// 512 KiB for each thread and for the streams of each sub-pool, plus 1/32 of `peak_reserved`.
+    /// 512 KiB for each thread and each stream of each sub-pool, plus 1/32 of `peak_reserved`.
     pub peak_used: usize,
     /// The exact peak of `reserved`.
     pub peak_reserved: usize,

@@ -17,6 +17,8 @@ use crate::sync::lock_std as lock;
 
 /// Exports blocks of any manager. One is enough for a process.
 ///
+/// The [module](crate::sharing) shows how to pass a block to another process.
+///
 /// It has a thread that waits for importers, which ends once it and its exports are dropped, and one
 /// for each importer that has blocks open. Only processes of the same user are answered.
 pub struct Exporter(Arc<Server>);

@@ -17,6 +17,8 @@ use crate::sync::lock_std as lock;
 
 /// Opens exported blocks through the provider of one sub-pool, which is of the exporter's kind.
 ///
+/// The [module](crate::sharing) shows how to pass a block to another process.
+///
 /// It maps a region, or a run of pages, once for all the blocks that it has open there. That memory
 /// is the exporter's, and does not count towards this manager. Clones are the same importer.
 #[derive(Clone)]

@@ -44,7 +44,7 @@ impl Stamp {
             && old != flags.terms.current()
             && let Some(new) = granted(flags, lock)
         {
-            let _ = self.0.compare_exchange(old.0, new.0, Relaxed, Relaxed);
+            let _ = self.0.compare_exchange(old.0, new.0, Release, Relaxed);
         }
     }
 

@@ -24,6 +24,18 @@ const FORMAT: &[u8] = b"simulated";
 
 /// A provider of addresses with no memory behind them, so that any touch crashes.
 ///
+/// To see what an adapter does on a full device:
+///
+/// ```
+/// use subpool::{ErrorKind, PoolManager, SubPool, strategies::Arena, testing::Simulated};
+///
+/// let device = Simulated::new().with_capacity(1 << 30);
+/// let manager = PoolManager::<(), Arena, _>::builder(move |()| Ok(SubPool::new(device.clone()))).build()?;
+/// let _all = manager.allocate(&(), 1 << 30, 64)?;
+/// assert_eq!(manager.allocate(&(), 1, 1).unwrap_err().kind(), ErrorKind::OutOfMemory);
+/// # Ok::<(), subpool::Error>(())
+/// ```
+///
 /// It reuses freed addresses at once, as drivers do, and can be made to fail or pause. Clones share
 /// one device; separate devices get separate addresses. The `with_` methods change the device, so
 /// call them before it is used.

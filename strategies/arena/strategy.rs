@@ -22,6 +22,19 @@ const LEAVING: usize = 1 << 33;
 
 /// Best fit with splitting and merging, after jemalloc.
 ///
+/// To keep blocks out of each other's 128-byte cache lines:
+///
+/// ```
+/// use subpool::strategies::{Arena, ArenaConfig};
+/// # use subpool::{PoolManager, SubPool, providers::Host};
+///
+/// let config = ArenaConfig::default().smallest_class(128);
+/// let mapping = move |(): &()| Ok(SubPool::with(config.clone(), Host::new()));
+/// let manager = PoolManager::<(), Arena, _>::builder(mapping).build()?;
+/// assert_eq!(manager.allocate(&(), 8, 8)?.size(), 128);
+/// # Ok::<(), subpool::Error>(())
+/// ```
+///
 /// Blocks of up to 32 KiB come from slabs, with several classes for each doubling. Slabs and larger
 /// blocks are carved from extents. Where the provider has virtual memory, an arena grows in place,
 /// and idle pages go back from the middle of it, or move to where a block needs them.

@@ -3,6 +3,7 @@
 
 use std::cell::RefCell;
 use std::sync::Barrier;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
@@ -151,6 +152,35 @@ fn of_two_racing_frees_exactly_one_succeeds() {
         assert_eq!((freed[0] + freed[1], manager.stats().used), (5000, 0));
         check_invariants(&manager);
     }
+}
+
+/// A thread frees to its own slabs with no atomic operation until it is first raced, so each round has a new one.
+#[test]
+fn of_an_owner_and_another_thread_exactly_one_frees_each_block() {
+    let manager = Rig::pooling().next().unwrap().manager();
+    let round = || {
+        let addresses: Vec<_> =
+            (0..3000).map(|_| manager.allocate_raw(&0, 64, 8).unwrap().addr()).collect();
+        let (start, next) = (Barrier::new(2), AtomicUsize::new(0));
+        let free_at = |index: usize| free(&manager, pointer(addresses[index])).is_ok();
+        let chase = || {
+            start.wait();
+            let places = std::iter::repeat_with(|| next.load(Relaxed));
+            places.take_while(|&index| index < 3000).filter(|&index| free_at(index)).count()
+        };
+        thread::scope(|scope| {
+            let other = scope.spawn(chase);
+            start.wait();
+            let ours =
+                (0..3000).filter(|&index| (free_at(index), next.store(index + 1, Relaxed)).0);
+            ours.count() + other.join().unwrap()
+        })
+    };
+    for _ in 0..100 {
+        assert_eq!(thread::scope(|scope| scope.spawn(round).join().unwrap()), 3000);
+    }
+    assert_eq!(manager.stats().used, 0);
+    check_invariants(&manager);
 }
 
 #[test]

@@ -229,3 +229,50 @@ fn a_key_with_a_bad_hash_or_eq_corrupts_nothing_and_blocks_nobody() {
     drop((manager, blocks));
     assert_eq!(device.bytes_held(), 0);
 }
+
+/// An `Arena` that lets a span grow in place, and never shrink.
+struct Greedy(Arena);
+
+impl Strategy for Greedy {
+    type Config = ArenaConfig;
+
+    fn plan(config: &ArenaConfig, provider: &Capabilities) -> Result<Plan, Error> {
+        Arena::plan(config, provider)
+    }
+
+    fn new(config: &ArenaConfig, provider: &Capabilities) -> Self {
+        Self(Arena::new(config, provider))
+    }
+
+    fn allocate(&mut self, request: SpanRequest) -> Placement {
+        self.0.allocate(request)
+    }
+
+    fn add_region(&mut self, region: Region, request: SpanRequest) -> Span {
+        self.0.add_region(region, request)
+    }
+
+    fn free(&mut self, span: Span) -> bool {
+        self.0.free(span)
+    }
+
+    fn reclaim(&mut self, reclaim: &mut Reclaim<'_>) {
+        self.0.reclaim(reclaim);
+    }
+
+    fn resize(&mut self, span: Span, size: usize) -> Option<Span> {
+        (size > span.size()).then(|| self.0.resize(span, size))?
+    }
+}
+
+#[test]
+fn a_resize_that_cannot_be_undone_leaves_the_counters_true() {
+    let builder = PoolManager::<(), Greedy, _>::builder(|()| Ok(SubPool::new(Host::new())));
+    let manager = builder.max_size(16 * MIB).build().unwrap();
+    let kept = manager.allocate(&(), 12 * MIB, 8).unwrap();
+    let allocator = manager.allocator(&()).unwrap();
+    let mut bytes = allocator_api2::vec::Vec::<u8, _>::with_capacity_in(2 * MIB, allocator);
+    assert!(bytes.try_reserve_exact(8 * MIB).is_err());
+    drop(bytes);
+    assert_eq!(manager.stats().used, kept.size());
+}

@@ -237,6 +237,11 @@ impl Record {
     }
 
     #[inline]
+    pub(crate) fn span_size(&self) -> usize {
+        self.size.load(Relaxed)
+    }
+
+    #[inline]
     pub(crate) fn span(&self) -> Span {
         let region = RegionId(self.region.load(Relaxed));
         Span::new(region, self.offset.load(Relaxed), self.size.load(Relaxed))

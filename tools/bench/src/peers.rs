@@ -147,20 +147,20 @@ pub fn instructions(libraries: &Libraries, names: &[Name]) -> Result<()> {
 
 pub fn scaling(libraries: &Libraries, runs: usize) -> Result<()> {
     use Name::*;
-    let names = [ArenaKey, ArenaStream, BucketTuned, Jemalloc, Mimalloc, UmfTuned];
-    for workload in [Workload::Mixed, Workload::Large] {
+    let names = [ArenaKey, ArenaStream, BucketTuned, Jemalloc, UmfTuned, Mimalloc];
+    // On `large`, mimalloc takes minutes with many threads.
+    for (workload, names) in [(Workload::Mixed, &names[..]), (Workload::Large, &names[..5])] {
         let title = format!("threads; ns for each pair of {}", spelling(&workload));
         header(&title, names.iter().map(spelling));
         for threads in [1, 4, 16] {
             let run = |&name: &Name| {
-                let is_slow = matches!(name, UmfTuned | ArenaStream)
-                    || (workload == Workload::Large && name != ArenaKey);
+                let is_slow = name == UmfTuned || (workload == Workload::Large && name != ArenaKey);
                 let pairs = if is_slow { 20_000 } else { workload.job().pairs };
                 run_in_new_process(libraries, name, Job { threads, pairs, ..workload.job() })
             };
             let times =
                 |samples: &Vec<Sample>| Spread::of(samples.iter().map(|sample| sample.nanos));
-            row(threads, interleave(runs, &names, run)?.iter().map(times));
+            row(threads, interleave(runs, names, run)?.iter().map(times));
         }
     }
     Ok(())
