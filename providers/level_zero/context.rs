@@ -219,7 +219,12 @@ impl Context {
     /// Tries a barrier: the one command that a driver which runs no work takes without crashing.
     fn probe(&self, index: DeviceIndex) -> Result<Queue, Error> {
         let queue = self.new_queue(index)?;
-        let event = queue.record()?;
+        // The validation layer's lifetime check refuses every command, however valid.
+        let is_refusal =
+            |error: &Error| error.code() == Some(ZE_RESULT_ERROR_INVALID_ARGUMENT.into());
+        let event = queue
+            .record()
+            .map_err(|error| if is_refusal(&error) { runs_no_work() } else { error })?;
         event.wait(PROBE_NANOSECONDS).inspect_err(|error| {
             if error.kind() == ErrorKind::Unsupported {
                 event.write_off();

@@ -75,8 +75,8 @@ fn pass_through(pool: &SubPoolHandle, log: &Log, streams: &[StreamHandle]) -> f6
     let allocate = |event: &Event| {
         pool.allocate_async(event.size, 256, stream(event)).expect("there is memory")
     };
-    // SAFETY: each block is freed once, and never used.
     pass(log, allocate, |ptr, event| {
+        // SAFETY: each block is freed once, and never used.
         unsafe { pool.free_async(ptr, stream(event)) }.expect("it is live")
     })
 }
