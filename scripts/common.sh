@@ -11,6 +11,12 @@ unavailable() {
     echo "${0##*/}: going on without it" >&2
 }
 
+# For cargo. With the same packages and features each time, the library is compiled once.
+everything=(--manifest-path "$root/Cargo.toml" --workspace --exclude subpool-bench --all-features)
+
+# Every library, program and example, in $target/debug.
+build() { cargo build --quiet "${everything[@]}" --lib --bins --examples; }
+
 # wheels FOLDER PACKAGE...: a virtual environment in the build folder, made once.
 wheels() {
     local folder=$target/$1

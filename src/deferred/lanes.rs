@@ -57,14 +57,19 @@ impl Lanes {
     }
 
     #[inline(always)]
+    fn shard(&self, id: u64) -> &OnceBox<Padded<Lock<Shard, { kind::LEAF }>>> {
+        &self.shards[id as usize % self.shards.len()]
+    }
+
+    #[inline(always)]
     pub(super) fn lock(&self, id: u64) -> Option<Locked<'_>> {
-        let mut shard = self.shards[id as usize % SHARDS].get()?.lock();
+        let mut shard = self.shard(id).get()?.lock();
         shard.find(id).then_some(Locked { shard, lanes: self.into() })
     }
 
     /// The lane of `timeline`, and whether that is new.
     pub(super) fn lock_or_add(&self, timeline: &Arc<Timeline>) -> (Locked<'_>, bool) {
-        let shard = self.shards[timeline.id as usize % SHARDS].get_or_set(Box::default);
+        let shard = self.shard(timeline.id).get_or_set(Box::default);
         let mut locked = Locked { shard: shard.lock(), lanes: self.into() };
         let is_new = !locked.shard.find(timeline.id);
         if is_new {
