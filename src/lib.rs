@@ -64,6 +64,7 @@ pub mod placement {
 }
 
 /// What users may rely on, pinned so that no change breaks it by accident.
+#[allow(dead_code, reason = "Rust 1.88 does not see the uses in assertions")]
 mod promises {
     use static_assertions::{assert_eq_size, assert_impl_all, assert_not_impl_any};
 

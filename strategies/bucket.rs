@@ -31,6 +31,7 @@ const fn class_index(size: usize) -> usize {
     2 * (log - 3) + 1 + ((size - 1) >> (log - 1) & 1)
 }
 
+#[allow(dead_code, reason = "Rust 1.88 does not see the use in an assertion")]
 const fn is_consistent() -> bool {
     let mut index = 1;
     while index < CLASSES.len() {
