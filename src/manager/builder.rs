@@ -180,7 +180,8 @@ impl<K: Key, S, P> Builder<K, S, P> {
     /// Writes every call to `writer`, in a CSV that extends RMM's, for `subpool replay` and `subpool tune`.
     ///
     /// Calls then leave the fast path. The log is buffered, and flushed by
-    /// [`maintain`](PoolManager::maintain), [`close`](PoolManager::close) and drop.
+    /// [`maintain`](PoolManager::maintain), [`close`](PoolManager::close) and the drop of the manager
+    /// and its handles, even if blocks are still live.
     pub fn log(mut self, writer: impl Write + Send + 'static) -> Self {
         self.log = Some(Box::new(writer));
         self

@@ -26,6 +26,7 @@ struct State {
     /// What was last said of each stream or fence that is not known to have caught up.
     behind: HashMap<u64, Progress>,
     keys: u64,
+    open_keys: u64,
     /// The last call, if every sub-pool reports it, and the keys that have.
     last: Option<(&'static str, u64)>,
     reporters: HashSet<u64>,
@@ -64,6 +65,7 @@ impl Log {
             sizes: HashMap::new(),
             behind: HashMap::new(),
             keys: 0,
+            open_keys: 0,
             last: None,
             reporters: HashSet::new(),
             failure: None,
@@ -110,6 +112,7 @@ impl Log {
         let mut key = 0;
         self.add("open", |state| {
             (key, state.keys) = (state.keys, state.keys + 1);
+            state.open_keys += 1;
             Cells { key, ..cells }
         });
         Arc::new(KeyLog { log: self.clone(), key })
@@ -171,6 +174,10 @@ impl State {
         );
         self.last = None;
         self.write(|writer| writer.write_all(row.as_bytes()));
+        // The manager may be gone, and a block that is never freed keeps this from being dropped.
+        if self.open_keys == 0 {
+            self.write(Write::flush);
+        }
     }
 
     /// A stream that keeps up needs no row.
@@ -259,6 +266,9 @@ impl Observer for KeyLog {
     }
 
     fn retired(&self, _: Stats) {
-        self.log.add("close", |_| Cells { key: self.key, ..Cells::default() });
+        self.log.add("close", |state| {
+            state.open_keys -= 1;
+            Cells { key: self.key, ..Cells::default() }
+        });
     }
 }

@@ -167,7 +167,8 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
     fn add_pool(&self, blueprint: Blueprint, identity: Identity) -> Result<SubPoolHandle, Error> {
         let Inner { registry, family, log, .. } = &*self.inner;
         let log = log.as_ref().map(|log| log.open(&blueprint));
-        let pool = registry.add_pool(blueprint, log, identity, family.budget.clone())?;
+        let pool = (registry.add_pool(blueprint, log.clone(), identity, family.budget.clone()))
+            .inspect_err(|_| log.iter().for_each(|log| log.retired(Stats::default())))?;
         family.enrol(&pool);
         Ok(SubPoolHandle::new(pool))
     }

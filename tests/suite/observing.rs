@@ -42,9 +42,28 @@ fn a_log_has_every_call_with_its_requested_size() {
         format!("allocate,{large:p},1000001,{stream:#x},0,8,"),
         format!("free,{large:p},1000001,{stream:#x},0,0,"),
         "allocate failure,0x0,2147483648,0x0,0,8,".into(),
+        "close,0x0,0,0x0,0,0,".into(),
     ];
     assert_eq!(rows[1003..], expected);
     drop(neighbour);
+}
+
+#[test]
+fn a_log_is_whole_though_blocks_outlive_the_manager() {
+    let log = Shared::default();
+    let actions = || {
+        let text = String::from_utf8(log.0.lock().unwrap().clone()).unwrap();
+        text.lines()
+            .skip(2)
+            .map(|row| row.split(',').nth(2).unwrap().to_owned())
+            .collect::<Vec<_>>()
+    };
+    let manager = Rig::virtual_arena().builder().log(log.clone()).build().unwrap();
+    let [first, _second] = [(); 2].map(|()| manager.allocate(&0, 64, 8).unwrap());
+    drop(manager);
+    assert_eq!(actions(), ["open", "allocate", "allocate", "close"]);
+    drop(first);
+    assert_eq!(actions()[4..], ["free"]);
 }
 
 #[test]
