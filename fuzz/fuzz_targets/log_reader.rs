@@ -14,7 +14,7 @@ const STARTS: [&[u8]; 5] = [
     b"Action,Pointer,Size,Stream\nallocate,1,8,0\n",
     b"Time,Action,Pointer,Size,Stream,Key,Align,Detail\n0,begin,0,0,0,0,0,version=2\n0,open,0,0,0,0,0,\n",
     b"id,lower,upper,size\na,0,1,8\n",
-    b"\x80\x02}Vdevice_traces\n]](}(Vaction\nValloc\nVaddr\nK\x01Vsize\nK\x08Vstream\nK\x00u",
+    b"\x80\x04}\x8c\x0ddevice_traces]](}(\x8c\x06action\x8c\x05alloc\x8c\x04addrK\x01\x8c\x04sizeK\x08\x8c\x06streamK\x00u",
 ];
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

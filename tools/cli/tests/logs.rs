@@ -208,23 +208,39 @@ fn a_pytorch_snapshot_replays_beside_what_pytorch_reserved() {
     assert!(replay(snapshot, &[]).stdout.contains("PyTorch reserved 434.00 MiB"));
 }
 
+/// A dictionary whose `device_traces` is what `opcodes` build.
+fn with_traces(opcodes: &[&[u8]]) -> Vec<u8> {
+    [b"\x80\x04}\x8c\x0ddevice_traces", &*opcodes.concat(), b"s."].concat()
+}
+
+const TRACE: &[u8] =
+    b"]}(\x8c\x06action\x8c\x05alloc\x8c\x04addrK\x01\x8c\x04sizeK\x08\x8c\x06streamK\x00ua";
+
 #[test]
 fn a_pickle_is_only_ever_data() {
-    let entry = "]}(Vaction\nValloc\nVaddr\nK\x01Vsize\nK\x08Vstream\nK\x00ua";
-    let pickle = |body: &str| [b"\x80\x02", body.as_bytes()].concat();
-    let runs = replay(pickle(&format!("}}Vdevice_traces\n({entry}p0\n]g0\nls.")), &FLAGS)
-        .succeeded()
-        .json();
+    let runs = replay(with_traces(&[b"](", TRACE, b"q\x00]h\x00e"]), &FLAGS).succeeded().json();
     assert!(runs.iter().map(|run| &run["device"]).eq(&[0, 2].map(serde_json::Value::from)));
 
-    replay(pickle("cos\nsystem\n(Vexit 3\ntR."), &FLAGS).refused("no PyTorch memory snapshot");
-    replay(pickle("}Vdevice_traces\n]]as."), &FLAGS).refused("_record_memory_history");
-    replay(pickle("}Vdevice_traces\n]"), &FLAGS).refused("cut short");
-    let deep = format!("{}{}.", "]".repeat(100_000), "a".repeat(99_999));
-    replay(pickle(&deep), &FLAGS).refused("the pickle is");
-    let repeating =
-        format!("}}Vdevice_traces\n(({}lp0\n{}ls.", "N".repeat(9000), "g0\n".repeat(9000));
-    replay(pickle(&repeating), &FLAGS).refused("more items than it has bytes");
+    replay(b"\x80\x02cos\nsystem\n(Vexit 3\ntR.", &FLAGS).refused("more than plain data");
+    replay(b"\x80\x02}.", &FLAGS).refused("no PyTorch memory snapshot");
+    replay(with_traces(&[b"]]a"]), &FLAGS).refused("_record_memory_history");
+    replay(b"\x80\x02}\x8c\x0ddevice", &FLAGS).refused("cut short");
+    replay(b"\x80\x02}N]", &FLAGS).refused("cut short");
+}
+
+#[test]
+fn a_small_pickle_cannot_cost_much() {
+    let refused = |opcodes: &[&[u8]], cause| replay(with_traces(opcodes), &FLAGS).refused(cause);
+    refused(&[b"]r\xff\xff\xff\xff"], "out of turn");
+    refused(&[&b"(".repeat(1001)], "nested more than 1000 deep");
+    refused(&[&b"]".repeat(100_000), &b"a".repeat(99_999)], "no allocation");
+    let (list, again) = (b"N".repeat(9000), b"h\x00".repeat(9000));
+    refused(&[b"](]q\x00(", &list, b"e", &again, b"e"], "more items than it has bytes");
+
+    // Each tuple has the one before it twice.
+    let doubling = b"h\x00\x86q\x00".repeat(100);
+    let pickle = with_traces(&[b"](", TRACE, b")q\x00", &doubling, b"e"]);
+    assert_eq!(replay(pickle, &FLAGS).succeeded().json()[0]["peak_live"], 8);
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod events;
 mod fields;
 mod header;
 mod lifetimes;
+mod opcodes;
 mod own;
 mod pickle;
 mod rows;

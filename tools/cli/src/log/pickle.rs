@@ -5,6 +5,8 @@ use std::cell::Cell;
 use anyhow::{Context, Result, anyhow};
 use pickled::{DeOptions, HashableValue, Value};
 
+use super::opcodes::plain_data;
+
 pub fn is_pickle(start: &[u8]) -> bool {
     matches!(start, [0x80, 2..=5, ..])
 }
@@ -12,7 +14,7 @@ pub fn is_pickle(start: &[u8]) -> bool {
 /// Calls `visit` with the pickle's value.
 pub fn read<T: Send>(bytes: &[u8], visit: impl FnOnce(Node<'_>) -> Result<T> + Send) -> Result<T> {
     let parse = || {
-        let value = pickled::value_from_slice(bytes, DeOptions::new().replace_unresolved_globals());
+        let value = pickled::value_from_slice(&plain_data(bytes)?, DeOptions::new());
         let value = value.map_err(|error| {
             anyhow!("the pickle is cut short or damaged: {}", error.to_string().escape_debug())
         })?;
