@@ -11,6 +11,12 @@ use crate::common::*;
 #[derive(Clone, Default)]
 struct Shared(Arc<Mutex<Vec<u8>>>);
 
+impl Shared {
+    fn text(&self) -> String {
+        String::from_utf8(self.0.lock().unwrap().clone()).unwrap()
+    }
+}
+
 impl Write for Shared {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0.lock().unwrap().write(bytes)
@@ -31,7 +37,7 @@ fn a_log_has_every_call_with_its_requested_size() {
     manager.allocate(&0, 2 * GIB, 8).unwrap_err();
     assert_eq!(manager.close().leaks.len(), 1);
 
-    let text = String::from_utf8(log.0.lock().unwrap().clone()).unwrap();
+    let text = log.text();
     let rows: Vec<_> = text.lines().map(|line| line.splitn(3, ',').last().unwrap()).collect();
     let stream = queue.handle.id().get();
     assert_eq!(rows[0], "Action,Pointer,Size,Stream,Key,Align,Detail");
@@ -52,8 +58,8 @@ fn a_log_has_every_call_with_its_requested_size() {
 fn a_log_is_whole_though_blocks_outlive_the_manager() {
     let log = Shared::default();
     let actions = || {
-        let text = String::from_utf8(log.0.lock().unwrap().clone()).unwrap();
-        text.lines()
+        log.text()
+            .lines()
             .skip(2)
             .map(|row| row.split(',').nth(2).unwrap().to_owned())
             .collect::<Vec<_>>()

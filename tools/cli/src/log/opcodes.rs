@@ -5,7 +5,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 
-const CUT: &str = "the pickle is cut short or damaged";
+pub const CUT: &str = "the pickle is cut short or damaged";
 /// How many lists and dictionaries may be in the making at once. A snapshot has fewer than ten.
 const MAX_DEPTH: usize = 1000;
 

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use anyhow::{Context, Result, anyhow};
 use pickled::{DeOptions, HashableValue, Value};
 
-use super::opcodes::plain_data;
+use super::opcodes::{CUT, plain_data};
 
 pub fn is_pickle(start: &[u8]) -> bool {
     matches!(start, [0x80, 2..=5, ..])
@@ -15,9 +15,8 @@ pub fn is_pickle(start: &[u8]) -> bool {
 pub fn read<T: Send>(bytes: &[u8], visit: impl FnOnce(Node<'_>) -> Result<T> + Send) -> Result<T> {
     let parse = || {
         let value = pickled::value_from_slice(&plain_data(bytes)?, DeOptions::new());
-        let value = value.map_err(|error| {
-            anyhow!("the pickle is cut short or damaged: {}", error.to_string().escape_debug())
-        })?;
+        let value =
+            value.map_err(|error| anyhow!("{CUT}: {}", error.to_string().escape_debug()))?;
         visit(Node { value, items_left: &Cell::new(4 * bytes.len()) })
     };
     // The crate recurses as deep as the values are nested, and each level takes a byte or more.
