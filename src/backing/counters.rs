@@ -110,7 +110,11 @@ impl Account {
 ///
 /// It stays between zero and two batches, so the shared peak can lag, but never overshoots.
 #[derive(Default)]
-pub(crate) struct LocalCount(usize);
+pub(crate) struct LocalCount {
+    bytes: usize,
+    /// The most that has been compared with the peaks since the shared counters last heard of it.
+    compared: usize,
+}
 
 impl LocalCount {
     /// The batch for blocks of slabs.
@@ -119,20 +123,32 @@ impl LocalCount {
     /// Adds `bytes`, unless the shared counters would have to hear of it.
     #[inline(always)]
     pub(crate) fn try_add(&mut self, bytes: usize) -> bool {
-        Some(self.0 + bytes).filter(|&sum| sum <= 2 * Self::BATCH).map(|sum| self.0 = sum).is_some()
+        Some(self.bytes + bytes)
+            .filter(|&sum| sum <= 2 * Self::BATCH)
+            .map(|sum| self.bytes = sum)
+            .is_some()
     }
 
     /// Subtracts `bytes`, on the same condition.
     #[inline(always)]
     pub(crate) fn try_subtract(&mut self, bytes: usize) -> bool {
-        self.0.checked_sub(bytes).map(|rest| self.0 = rest).is_some()
+        self.bytes.checked_sub(bytes).map(|rest| self.bytes = rest).is_some()
     }
 
-    /// Adds `bytes`, and publishes a new peak, which takes reading the shared counters.
-    #[inline]
+    /// Adds `bytes`, and publishes a new peak.
+    #[inline(always)]
     pub(crate) fn add(&mut self, bytes: usize, batch: usize, account: &Account) {
-        self.0 += bytes;
-        let is_peak = |used: &Gauge| used.now() + self.0 as isize > used.peak() as isize;
+        self.bytes += bytes;
+        if self.bytes > self.compared {
+            self.compare(batch, account);
+        }
+    }
+
+    /// Reads the shared counters, which other threads may be writing.
+    #[inline(never)]
+    fn compare(&mut self, batch: usize, account: &Account) {
+        self.compared = self.bytes;
+        let is_peak = |used: &Gauge| used.now() + self.bytes as isize > used.peak() as isize;
         if account.both().iter().any(|counters| is_peak(&counters.used)) {
             self.publish(account);
         } else {
@@ -143,13 +159,13 @@ impl LocalCount {
     #[inline]
     pub(crate) fn subtract(&mut self, bytes: usize, batch: usize, account: &Account) {
         // Below zero wraps around to above the bound.
-        self.0 = self.0.wrapping_sub(bytes);
+        self.bytes = self.bytes.wrapping_sub(bytes);
         self.rebalance(batch, account);
     }
 
     #[inline]
     fn rebalance(&mut self, batch: usize, account: &Account) {
-        if self.0 > 2 * batch {
+        if self.bytes > 2 * batch {
             self.publish_all_but(batch, account);
         }
     }
@@ -160,11 +176,11 @@ impl LocalCount {
 
     #[cold]
     fn publish_all_but(&mut self, rest: usize, account: &Account) {
-        account.add_used(self.0.wrapping_sub(rest) as isize);
-        self.0 = rest;
+        account.add_used(self.bytes.wrapping_sub(rest) as isize);
+        (self.bytes, self.compared) = (rest, 0);
     }
 
     pub(crate) fn unpublished(&self) -> usize {
-        self.0
+        self.bytes
     }
 }

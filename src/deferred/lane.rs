@@ -7,6 +7,8 @@ use crate::contract::span::SpanRequest;
 use crate::map::{BlockRef, Class};
 use crate::order::{Ticket, Timeline};
 
+const SHORT: usize = 4096;
+
 /// A block, and the epoch of its free.
 pub(crate) type Freed = (BlockRef, u64);
 
@@ -100,6 +102,12 @@ impl Lane {
 
     pub(super) fn has_unpooled(&self) -> bool {
         !self.unpooled.is_empty()
+    }
+
+    /// Whether it has too little for others to miss.
+    #[inline(always)]
+    pub(super) fn is_short(&self) -> bool {
+        self.stacked < SHORT && self.unpooled.is_empty()
     }
 
     fn is_empty(&self) -> bool {

@@ -10,16 +10,23 @@ use super::lane::{Freed, Lane, Wanted};
 use crate::backing::{Backing, LocalCount};
 use crate::map::{BlockRef, Loan};
 use crate::order::Timeline;
-use crate::sync::{Guard, Lock, Mutex, OnceBox, Padded, kind, scaled};
+use crate::sync::{Guard, Lock, Mutex, OnceBox, Padded, Tenancy, kind, scaled};
 
 const SHARDS: usize = scaled(64, 1);
 
 /// A lane stays until its timeline is finished, so that no heap holds the last reference to one
 /// whose drop would run the user's code.
 pub(super) struct Lanes {
-    shards: [OnceBox<Padded<Lock<Shard, { kind::LEAF }>>>; SHARDS],
+    slots: [OnceBox<Padded<Slot>>; SHARDS],
     queue: Mutex<Queue>,
     pub(super) backing: Arc<Backing>,
+}
+
+#[derive(Default)]
+struct Slot {
+    shard: Lock<Shard, { kind::LEAF }>,
+    /// Of the thread that is reusing a lane's blocks about as fast as they come.
+    tenancy: Tenancy,
 }
 
 #[derive(Default)]
@@ -50,26 +57,26 @@ pub(crate) struct Locked<'a> {
 impl Lanes {
     pub(super) fn new(backing: Arc<Backing>) -> Self {
         Self {
-            shards: std::array::from_fn(|_| OnceBox::default()),
+            slots: std::array::from_fn(|_| OnceBox::default()),
             queue: Mutex::default(),
             backing,
         }
     }
 
     #[inline(always)]
-    fn shard(&self, id: u64) -> &OnceBox<Padded<Lock<Shard, { kind::LEAF }>>> {
-        &self.shards[id as usize % self.shards.len()]
+    fn slot(&self, id: u64) -> &OnceBox<Padded<Slot>> {
+        &self.slots[id as usize % self.slots.len()]
     }
 
     #[inline(always)]
     pub(super) fn lock(&self, id: u64) -> Option<Locked<'_>> {
-        let mut shard = self.shard(id).get()?.lock();
+        let mut shard = self.slot(id).get()?.shard.lock();
         shard.find(id).then_some(Locked { shard, lanes: self.into() })
     }
 
     /// The lane of `timeline`, and whether that is new.
     pub(super) fn lock_or_add(&self, timeline: &Arc<Timeline>) -> (Locked<'_>, bool) {
-        let shard = self.shard(timeline.id).get_or_set(Box::default);
+        let shard = &self.slot(timeline.id).get_or_set(Box::default).shard;
         let mut locked = Locked { shard: shard.lock(), lanes: self.into() };
         let is_new = !locked.shard.find(timeline.id);
         if is_new {
@@ -80,14 +87,19 @@ impl Lanes {
     }
 
     /// Visits the next `count` lanes of the queue. Those that need no more looking at leave it instead,
-    /// and a finished stream's lane goes with that.
+    /// and a finished stream's lane goes with that. Short of visiting all, it passes over those that
+    /// other threads are busy in.
     pub(super) fn rotate(&self, count: usize, mut visit: impl FnMut(&Lane)) {
         let mut queue = self.queue.lock();
         let in_turn = queue.ids.range(queue.cursor..).chain(queue.ids.range(..queue.cursor));
         let next: Vec<_> = in_turn.take(count).map(|(&turn, &id)| (turn, id)).collect();
         queue.cursor = next.last().map_or(0, |(turn, _)| turn + 1);
         drop(queue);
-        for mut locked in next.into_iter().filter_map(|(_, id)| self.lock(id)) {
+        let is_busy =
+            |id| self.slot(id).get().is_some_and(|slot| slot.tenancy.turns_away(usize::MAX));
+        let ids =
+            next.into_iter().map(|(_, id)| id).filter(|&id| count == usize::MAX || !is_busy(id));
+        for mut locked in ids.filter_map(|id| self.lock(id)) {
             if locked.lane().ticket().is_some() {
                 visit(locked.lane());
             } else {
@@ -99,7 +111,7 @@ impl Lanes {
 
     /// Visits every lane, and returns the used bytes that the shared counters do not have.
     pub(super) fn inspect(&self, mut visit: impl FnMut(&Lane)) -> usize {
-        let shards = self.shards.iter().filter_map(OnceBox::get).map(|shard| shard.lock());
+        let shards = self.slots.iter().filter_map(OnceBox::get).map(|slot| slot.shard.lock());
         let unpublished = |shard: Guard<'_, Shard>| {
             shard.front.iter().chain(shard.others.values()).for_each(&mut visit);
             shard.used.unpublished()
@@ -110,8 +122,8 @@ impl Lanes {
 
 impl Drop for Lanes {
     fn drop(&mut self) {
-        for shard in self.shards.iter().filter_map(OnceBox::get) {
-            let mut shard = std::mem::take(&mut *shard.lock());
+        for slot in self.slots.iter().filter_map(OnceBox::get) {
+            let mut shard = std::mem::take(&mut *slot.shard.lock());
             // The manager's totals outlive this count.
             shard.used.publish(self.backing.account());
             if self.backing.budget().is_abandoned() {
@@ -161,6 +173,9 @@ impl<'a> Locked<'a> {
     #[inline(always)]
     pub(crate) fn lend(&mut self, wanted: Wanted) -> Option<BlockRef> {
         let freed = self.lane().pop(wanted)?;
+        if self.lane().is_short() {
+            self.lanes().slot(self.lane().id).get().inspect(|slot| slot.tenancy.renew());
+        }
         Some(self.hand_out(freed))
     }
 

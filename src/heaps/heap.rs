@@ -13,29 +13,9 @@ use crate::error::{ErrorKind, contain};
 use crate::map::{LocalRecords, SpanInfo, SpanOwner, SpanRef};
 use crate::order::{Ticket, Tickets, Timeline, keep_latest};
 use crate::sync::atomic::Ordering::Relaxed;
-use crate::sync::{Lock, kind, thread};
+use crate::sync::{Lock, kind};
 
 pub(crate) type SharedHeap = Lock<Heap, { kind::HEAP }>;
-
-/// Who has placed a block in a heap last. Zero stands for no thread's slot, and for no stream.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Tenant {
-    pub(super) thread: usize,
-    pub(super) stream: u64,
-}
-
-impl Tenant {
-    /// Whether the two would be better off in different heaps. A stream has only one home.
-    pub(super) fn is_rival_of(self, other: Self) -> bool {
-        ![0, other.thread].contains(&self.thread)
-            && (self.stream == 0 || self.stream != other.stream)
-    }
-
-    /// Forgets a tenant on another thread, and returns whether there was one.
-    pub(super) fn take_if_other_thread(&mut self) -> bool {
-        self.thread != thread::slot() && std::mem::take(self).thread != 0
-    }
-}
 
 /// Invariants: every span that the strategy has handed out is in its region's occupancy, and every
 /// page under an open span is ready. Each pending range's stream is in `streams` until it completes.
@@ -47,7 +27,8 @@ pub(crate) struct Heap {
     /// The stream that last moved in, and the point that it had reached. It has no pending frees here
     /// yet, and this keeps the streams that it has fled from following it.
     pub(super) newcomer: Option<Ticket>,
-    pub(super) tenant: Tenant,
+    /// The stream for which a block was last placed here, or zero for none.
+    pub(super) last_stream: u64,
     /// The bytes held from the provider and not named for release.
     pub(super) reserved: usize,
     /// The bytes of the spans that are out, but for parked ones.
@@ -79,7 +60,7 @@ impl Heap {
             regions: Regions::default(),
             streams: Tickets::new(),
             newcomer: None,
-            tenant: Tenant::default(),
+            last_stream: 0,
             reserved: 0,
             in_use: 0,
             used: LocalCount::default(),

@@ -7,6 +7,7 @@
 mod fixed;
 mod free;
 mod heap;
+mod homes;
 mod inspect;
 mod mapping;
 mod occupancy;

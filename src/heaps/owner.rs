@@ -1,11 +1,12 @@
 //! A sub-pool's heaps, and the search for a span among them.
 //!
-//! Everyone starts in the first heap, which packs best. A thread or a stream moves on when it meets
-//! another at that one's lock, and a stream also when others' pending frees get in its way.
+//! Everyone starts in the first heap, which packs best. A thread, with its streams, moves to a heap of
+//! its own when it meets another at a lock. A stream also moves when others' pending frees get in its way.
 
 use std::sync::Arc;
 
-use super::heap::{Heap, SharedHeap, Tenant};
+use super::heap::{Heap, SharedHeap};
+use super::homes::Homes;
 use super::parking::Parking;
 use super::place::{Need, Outcome};
 use super::unpooled::{NO_HEAP, Unpooled};
@@ -16,10 +17,7 @@ use crate::contract::{PAGE, is_valid_align};
 use crate::error::{Error, ErrorKind, contain};
 use crate::map::{SpanOwner, SpanRef};
 use crate::order::{Ticket, Timeline};
-use crate::sync::atomic::AtomicU8;
-use crate::sync::atomic::Ordering::Relaxed;
-use crate::sync::thread::{self, SLOTS};
-use crate::sync::{Guard, Lock, Mutex, OnceBox, Padded, scaled};
+use crate::sync::{Guard, Lock, Mutex, OnceBox, Padded, Tenancy, scaled};
 
 const MAX_HEAPS: usize = scaled(128, 3);
 /// How often a quick search asks the strategy again to get past others' pending frees, and how
@@ -49,13 +47,16 @@ pub(crate) enum Found {
     Needs(usize, Need),
 }
 
+struct Slot {
+    heap: SharedHeap,
+    /// Of the thread that has placed a span there last.
+    tenancy: Tenancy,
+}
+
 pub(crate) struct Heaps {
     /// Filled from the front.
-    slots: [OnceBox<Padded<SharedHeap>>; MAX_HEAPS],
-    /// The heap that last served each thread slot. It is at most one past the last.
-    homes: [AtomicU8; SLOTS],
-    /// How many of the first heaps threads spread over.
-    instances: usize,
+    slots: [OnceBox<Padded<Slot>>; MAX_HEAPS],
+    pub(crate) homes: Homes,
     /// What each heap's starts as.
     parking: Parking,
     /// `None` if no pages move.
@@ -75,8 +76,7 @@ impl Heaps {
     ) -> Self {
         Self {
             slots: std::array::from_fn(|_| OnceBox::default()),
-            homes: std::array::from_fn(|_| AtomicU8::new(0)),
-            instances: plan.instances.clamp(1, MAX_HEAPS),
+            homes: Homes::new(plan.instances.clamp(1, MAX_HEAPS)),
             // A cache limit must see memory become idle.
             parking: Parking::new(
                 plan.may_park && backing.budget().settings.cache_limit.is_none(),
@@ -91,33 +91,33 @@ impl Heaps {
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &SharedHeap> {
-        self.slots.iter().map_while(|slot| slot.get()).map(|heap| &heap.0)
+        self.slots.iter().map_while(|slot| slot.get()).map(|slot| &slot.heap)
     }
 
     /// The heap at `index`, which exists.
     #[inline]
     pub(crate) fn get(&self, index: usize) -> &SharedHeap {
-        self.slots[index].get().expect("the heap exists")
+        &self.slots[index].get().expect("the heap exists").heap
     }
 
-    /// The heap at `index`, which is at most one past the last.
-    pub(crate) fn get_or_add(&self, index: usize) -> Result<&SharedHeap, Error> {
-        if let Some(heap) = self.slots[index].get() {
-            return Ok(heap);
+    /// The heap at `index`, which is made if need be, with all before it.
+    fn get_or_add(&self, index: usize) -> Result<&Slot, Error> {
+        loop {
+            if let Some(slot) = self.slots[index].get() {
+                return Ok(slot);
+            }
+            let next = self.iter().count().min(index);
+            let strategy = contain(ErrorKind::Strategy, &*self.new_strategy)?;
+            let heap =
+                Heap::new(strategy, self.parking.fresh(), next, self.owner, self.backing.clone());
+            let slot = Slot { heap: Lock::new(heap), tenancy: Tenancy::default() };
+            self.slots[next].set(Box::new(Padded(slot)));
         }
-        let strategy = contain(ErrorKind::Strategy, &*self.new_strategy)?;
-        let heap =
-            Heap::new(strategy, self.parking.fresh(), index, self.owner, self.backing.clone());
-        Ok(self.slots[index].set(Box::new(Padded(Lock::new(heap)))))
     }
 
-    pub(crate) fn thread_home(&self) -> usize {
-        self.homes[thread::claim_slot()].load(Relaxed).into()
-    }
-
-    /// Makes the heap at `index` the one that this thread tries first.
-    pub(crate) fn set_thread_home(&self, index: usize) {
-        self.homes[thread::claim_slot()].store(index as u8, Relaxed);
+    /// Makes the first heap.
+    pub(crate) fn start(&self) -> Result<(), Error> {
+        self.get_or_add(0).map(drop)
     }
 
     /// Notes that a stream, which has got as far as `ticket`, now tries the heap at `index` first.
@@ -132,11 +132,11 @@ impl Heaps {
         size: usize,
         align: usize,
     ) -> Result<Option<SpanRef>, Error> {
-        let home = self.homes[thread::slot()].load(Relaxed).into();
-        self.place_at_home(home, (size, align), None, |index| self.set_thread_home(index))
+        let moved = |index| self.homes.set_current(index);
+        self.place_at_home(self.homes.current(), (size, align), None, moved)
     }
 
-    /// The same from the heap at `home`. If the caller has to share that, it is `moved` to the next,
+    /// The same from the heap at `home`. If the caller has to share that, it is `moved` to another,
     /// which only the slow path makes.
     #[inline(always)]
     pub(crate) fn place_at_home(
@@ -146,14 +146,8 @@ impl Heaps {
         stream: Option<&Timeline>,
         moved: impl FnOnce(usize),
     ) -> Result<Option<SpanRef>, Error> {
-        let Some(shared) = self.slots.get(home).and_then(OnceBox::get) else { return Ok(None) };
-        let caller =
-            Tenant { thread: thread::slot(), stream: stream.map_or(0, |stream| stream.id) };
-        let Some(mut heap) = shared.try_lock().or_else(|| self.wait_for(home, caller)) else {
-            moved((home + 1) % self.instances);
-            return Ok(None);
-        };
-        heap.tenant = caller;
+        let Some(slot) = self.slots.get(home).and_then(OnceBox::get) else { return Ok(None) };
+        let Ok(mut heap) = self.enter(slot, stream).map_err(moved) else { return Ok(None) };
         match heap.reuse_parked(size, align) {
             None if is_valid_align(align) => {
                 heap.place_at_once(SpanRequest::new(size, align), stream)
@@ -162,12 +156,32 @@ impl Heaps {
         }
     }
 
+    /// Locks the caller's home as its tenant, or gives the heap that it should move to.
+    #[inline(always)]
+    fn enter<'a>(
+        &self,
+        home: &'a Slot,
+        stream: Option<&Timeline>,
+    ) -> Result<Guard<'a, Heap>, usize> {
+        let stream = stream.map_or(0, |stream| stream.id);
+        let mut heap = home.heap.try_lock().map_or_else(|| self.wait_for(home, stream), Ok)?;
+        home.tenancy.renew();
+        heap.last_stream = stream;
+        Ok(heap)
+    }
+
     /// Locks a heap that another thread has, unless that one allocates there too. One that only
-    /// frees what it left behind soon stops.
+    /// frees what it left behind soon stops, and a stream has only one home for all its threads.
     #[cold]
-    fn wait_for(&self, index: usize, caller: Tenant) -> Option<Guard<'_, Heap>> {
-        let may_move = index < self.instances && self.instances > 1;
-        Some(self.get(index).lock()).filter(|heap| !(may_move && heap.tenant.is_rival_of(caller)))
+    fn wait_for<'a>(&self, home: &'a Slot, stream: u64) -> Result<Guard<'a, Heap>, usize> {
+        let heap = home.heap.lock();
+        let has_rival = home.tenancy.is_anothers() && (stream == 0 || stream != heap.last_stream);
+        has_rival.then(|| self.homes.refuge_from(heap.index)).flatten().map_or(Ok(heap), Err)
+    }
+
+    /// The heap that a search should start in, for a caller that was last served from `home`.
+    pub(crate) fn settle(&self, home: usize, stream: Option<&Timeline>) -> Result<usize, Error> {
+        Ok(self.enter(self.get_or_add(home)?, stream).err().unwrap_or(home))
     }
 
     /// Looks for a span in each heap. A search that may grow always finds something.
@@ -198,17 +212,17 @@ impl Heaps {
     ) -> Result<Option<Found>, Error> {
         // A visitor leaves a heap to the threads and streams that are busy in it.
         let is_visitor = index != home && !request.is_last_try();
-        let (heap, waiter) = (self.get_or_add(index)?, stream.filter(|_| may_wait && !is_visitor));
+        let Slot { heap, tenancy } = self.get_or_add(index)?;
+        if is_visitor && !request.may_grow && tenancy.turns_away(request.size) {
+            return Ok(None);
+        }
+        let waiter = stream.filter(|_| may_wait && !is_visitor);
         let pass = |ticket: &Ticket| self.backing.budget().pass(ticket, waiter);
         let (mut polls, mut detours) = (0..DETOURS, 0);
         loop {
             let locked =
                 if is_visitor && !request.may_grow { heap.try_lock() } else { Some(heap.lock()) };
             let Some(mut locked) = locked else { return Ok(None) };
-            // The mark lasts for one visit, so a tenant that is asleep keeps nobody out for long.
-            if is_visitor && !request.may_grow && locked.tenant.take_if_other_thread() {
-                return Ok(None);
-            }
             let residents = is_visitor.then(|| locked.residents(stream));
             let (outcome, is_turned_away) = match residents.filter(|tickets| !tickets.is_empty()) {
                 Some(residents) => (Outcome::Blocked(residents), true),

@@ -87,16 +87,16 @@ fn a_region_is_named_only_once_its_frees_are_complete() {
 }
 
 #[test]
-fn a_search_passes_once_over_a_heap_in_which_another_thread_has_placed_a_block() {
+fn a_search_passes_over_the_heap_of_another_thread_until_that_has_cost_16_mib() {
     let (heaps, spans) = full::<2>();
     spans.into_iter().for_each(|span| free(&heaps, span, None));
     let place = || {
-        heaps.set_thread_home(0);
+        heaps.homes.set_current(0);
         heaps.place_for_thread(MIB, 1).unwrap().is_some()
     };
     assert!(std::thread::scope(|scope| scope.spawn(place).join().unwrap()));
 
     let search =
         Search { request: SpanRequest::new(MIB, 1), stream: None, home: 1, may_wait: false };
-    assert_eq!([(); 2].map(|()| heaps.find(search).unwrap().is_some()), [false, true]);
+    assert_eq!((0..20).position(|_| heaps.find(search).unwrap().is_some()), Some(16));
 }

@@ -392,7 +392,10 @@ impl<K, S, P> PoolManager<K, S, P> {
 
     /// Starts every peak afresh, the manager's and each key's, from what is held now.
     pub fn reset_peaks(&self) {
-        self.pools().iter().for_each(|pool| pool.backing.account().own.reset_peaks());
+        for pool in self.pools() {
+            pool.heaps.publish();
+            pool.backing.account().own.reset_peaks();
+        }
         self.inner.family.budget.totals.reset_peaks();
         self.note("reset peaks", 0);
     }

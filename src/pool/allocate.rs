@@ -128,7 +128,7 @@ impl Pool {
             return Ok(Some(block));
         }
         drop(lane);
-        Ok(self.caches.allocate_at_once(size, align))
+        Ok(self.allocate_in_own_slab(size, align))
     }
 
     /// Does what the fast paths would have, so that neither a detour nor a new stream changes a placement.

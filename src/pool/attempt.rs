@@ -79,22 +79,31 @@ impl Pool {
         stream: Option<&Arc<Timeline>>,
         Attempt { may_wait, room, .. }: Attempt<'_>,
     ) -> Result<Option<SpanRef>, Error> {
-        let home = match stream {
+        let last = match stream {
             Some(stream) => *self.deferred.lane(stream).home(),
-            None => self.heaps.thread_home(),
+            None => self.heaps.homes.current(),
         };
-        let search = Search { request, stream: stream.map(|stream| &**stream), home, may_wait };
+        let timeline = stream.map(|stream| &**stream);
+        let home = self.heaps.settle(last, timeline)?;
+        if home != last {
+            self.move_home(home, stream);
+        }
+        let search = Search { request, stream: timeline, home, may_wait };
         let Some(found) = self.heaps.find(search)? else { return Ok(None) };
         let span = self.complete(found, &Grower { request, stream, may_wait, room })?;
-        match stream {
-            _ if span.heap() == home => {}
-            Some(stream) => {
-                *self.deferred.lane(stream).home() = span.heap();
-                self.heaps.welcome(span.heap(), Ticket::for_work_so_far(stream));
-            }
-            None => self.heaps.set_thread_home(span.heap()),
+        if span.heap() != home {
+            self.move_home(span.heap(), stream);
+            stream.inspect(|on| self.heaps.welcome(span.heap(), Ticket::for_work_so_far(on)));
         }
         Ok(Some(span))
+    }
+
+    /// Makes the heap at `index` the one that `stream`, or else this thread, tries first.
+    fn move_home(&self, index: usize, stream: Option<&Arc<Timeline>>) {
+        match stream {
+            Some(stream) => *self.deferred.lane(stream).home() = index,
+            None => self.heaps.homes.set_current(index),
+        }
     }
 
     /// Gives a new slab to `cache`, and returns one of its blocks. Those that lie in pending memory

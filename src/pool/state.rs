@@ -141,7 +141,7 @@ impl Pool {
                 life: Mutex::default(),
             }
         });
-        pool.heaps.get_or_add(0)?;
+        pool.heaps.start()?;
         pool.life.lock().keep_alive = Some(pool.clone());
         Ok(pool)
     }

@@ -13,6 +13,7 @@ mod once;
 mod readers;
 mod shim;
 mod stamp;
+mod tenancy;
 mod term;
 pub(crate) mod thread;
 mod thread_key;
@@ -27,3 +28,4 @@ pub(crate) use shim::{
     Settled, ThreadId, atomic, current_thread, global, model_is_failing, scaled,
 };
 pub(crate) use stamp::Stamp;
+pub(crate) use tenancy::Tenancy;

@@ -63,7 +63,7 @@ pub struct Job {
 pub struct Sample {
     /// For each pair, or each lookup.
     pub nanos: f64,
-    /// Peak reserved over peak live, where the contender tells.
+    /// Peak reserved over the sum of the threads' peaks of live bytes, where the contender tells.
     pub footprint: Option<f64>,
 }
 
@@ -120,9 +120,8 @@ impl Job {
                     .map(|thread| thread.join().expect("no thread panics"))
                     .sum::<f64>()
         });
-        let reserved = contender.peak_reserved().filter(|_| self.threads == 1);
-        let footprint =
-            reserved.map(|bytes| bytes as f64 / scripts[0].peak_live(WARM_UP + self.pairs) as f64);
+        let live: usize = scripts.iter().map(|script| script.peak_live(WARM_UP + self.pairs)).sum();
+        let footprint = contender.peak_reserved().map(|bytes| bytes as f64 / live as f64);
         Sample { nanos: total / self.threads as f64, footprint }
     }
 }
