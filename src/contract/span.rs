@@ -28,7 +28,12 @@ impl SpanRequest {
     /// A quick search for a single block, in memory that the strategy has.
     #[inline(always)]
     pub(crate) fn new(size: usize, align: usize) -> Self {
-        let (size, align) = (size.next_multiple_of(PAGE), align.max(PAGE));
+        Self::of_pages(size.next_multiple_of(PAGE), align.max(PAGE))
+    }
+
+    /// The same for a size and an alignment that are whole pages.
+    #[inline(always)]
+    pub(crate) fn of_pages(size: usize, align: usize) -> Self {
         Self { size, align, block_size: None, effort: Effort::Quick, may_grow: false }
     }
 

@@ -116,6 +116,11 @@ pub(crate) trait Placer: Send {
     fn reclaim(&mut self, reclaim: &mut Reclaim<'_>);
     fn resize(&mut self, span: Span, size: usize) -> Option<Span>;
 
+    /// The same as `allocate` for a quick request for one block, which the compiler can then count on.
+    fn allocate_quickly(&mut self, size: usize, align: usize) -> Placement {
+        self.allocate(&SpanRequest::of_pages(size, align))
+    }
+
     /// Takes exactly `span`, if it is free. Only a private pool's placer can.
     fn allocate_at(&mut self, _span: Span) -> bool {
         false
@@ -123,6 +128,7 @@ pub(crate) trait Placer: Send {
 }
 
 impl<S: Strategy> Placer for S {
+    #[inline(always)]
     fn allocate(&mut self, request: &SpanRequest) -> Placement {
         Strategy::allocate(self, *request)
     }

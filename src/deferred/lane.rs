@@ -59,13 +59,13 @@ impl Lane {
 
     /// A block that `is_new` was not in the lane just now.
     #[inline(always)]
-    pub(super) fn push(&mut self, freed @ (block, epoch): Freed, is_new: bool) {
+    pub(super) fn push(&mut self, (block, epoch): Freed, is_new: bool) {
         match self.stacks.get_mut(usize::from(block.span.class())) {
             Some(stack) if block.span.is_slab() => {
-                stack.push(freed);
+                stack.push((block, epoch));
                 self.stacked += 1;
             }
-            _ => self.push_unusual(freed),
+            _ => self.push_unusual(block, epoch),
         }
         self.fresh += usize::from(is_new);
         self.latest = self.latest.max(epoch);
@@ -73,7 +73,8 @@ impl Lane {
     }
 
     #[inline(never)]
-    fn push_unusual(&mut self, freed @ (block, _): Freed) {
+    fn push_unusual(&mut self, block: BlockRef, epoch: u64) {
+        let freed = (block, epoch);
         if block.span.is_slab() {
             self.stacks.resize_with(block.span.class().into(), Vec::new);
             self.stacks.push(vec![freed]);

@@ -51,7 +51,7 @@ impl Heap {
     }
 
     /// Takes back a span that has no live blocks. Returns what is to be released: usually nothing.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn free(&mut self, record: SpanRef) -> Option<Box<Named>> {
         let span = self.close(record);
         self.vacate(span);

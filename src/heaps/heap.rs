@@ -88,10 +88,16 @@ impl Heap {
     /// Whether any stream but `stream` may have pending frees here.
     #[inline(always)]
     pub(super) fn has_other_streams(&mut self, stream: Option<&Timeline>) -> bool {
+        self.may_have_other_streams(stream) && self.still_has_other_streams(stream)
+    }
+
+    /// The same, but it does not look whether those have completed.
+    #[inline(always)]
+    pub(super) fn may_have_other_streams(&self, stream: Option<&Timeline>) -> bool {
         match &self.streams[..] {
             [] => false,
             [only] if only.is_on(stream) => false,
-            _ => self.still_has_other_streams(stream),
+            _ => true,
         }
     }
 
@@ -112,7 +118,7 @@ impl Heap {
     }
 
     /// Makes `offsets` of `region` pending until `epoch`, ahead of the free of their span.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn mark_pending(
         &mut self,
         region: RegionId,

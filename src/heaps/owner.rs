@@ -149,9 +149,7 @@ impl Heaps {
         let Some(slot) = self.slots.get(home).and_then(OnceBox::get) else { return Ok(None) };
         let Ok(mut heap) = self.enter(slot, stream).map_err(moved) else { return Ok(None) };
         match heap.reuse_parked(size, align) {
-            None if is_valid_align(align) => {
-                heap.place_at_once(SpanRequest::new(size, align), stream)
-            }
+            None if is_valid_align(align) => heap.place_at_once(size, align, stream),
             parked => Ok(parked),
         }
     }

@@ -11,6 +11,8 @@ pub(super) struct PageTable {
     shift: u32,
     /// A bit for each page, as far as any has been ready.
     ready: Vec<u64>,
+    /// All before this offset is ready.
+    ready_until: usize,
     /// The start of each busy run, by its end.
     busy: BTreeMap<usize, usize>,
     /// By offset, for each ready page, if the provider has handles.
@@ -20,7 +22,7 @@ pub(super) struct PageTable {
 impl PageTable {
     pub(super) fn new(page_size: usize) -> Self {
         let (ready, busy, handles) = Default::default();
-        Self { shift: page_size.ilog2(), ready, busy, handles }
+        Self { shift: page_size.ilog2(), ready, ready_until: 0, busy, handles }
     }
 
     #[inline]
@@ -75,10 +77,12 @@ impl PageTable {
     }
 
     /// Whether every page that `range` touches is ready.
-    #[inline]
+    #[inline(always)]
     pub(super) fn is_ready(&self, range: &Range<usize>) -> bool {
-        let pages = self.numbers(range);
-        self.first(pages.clone(), false) == pages.end
+        range.end <= self.ready_until || {
+            let pages = self.numbers(range);
+            self.first(pages.clone(), false) == pages.end
+        }
     }
 
     /// The runs of pages that `range` touches whose readiness is `wanted`.
@@ -144,6 +148,8 @@ impl PageTable {
             let below = |number: usize| (1_u128 << number.saturating_sub(64 * word).min(64)) - 1;
             self.ready[word] ^= (below(pages.end) - below(pages.start)) as u64;
         }
+        let sure = pages.start.min(self.ready_until >> self.shift);
+        self.ready_until = self.first(sure..64 * self.ready.len(), false) << self.shift;
     }
 }
 

@@ -39,8 +39,16 @@ impl Pending {
     }
 
     /// Guards `range` with this epoch in place of whatever guarded it before.
-    #[inline]
+    #[inline(always)]
     pub(super) fn cover(&mut self, range: Range<usize>, timeline: &Arc<Timeline>, epoch: u64) {
+        let has = |entry: &Range<usize>| (entry.start <= range.start) & (range.end <= entry.end);
+        if self.recent.ticket != (timeline.id, epoch) || !has(&self.recent.ranges[0]) {
+            self.cover_elsewhere(range, timeline, epoch);
+        }
+    }
+
+    #[inline(never)]
+    fn cover_elsewhere(&mut self, range: Range<usize>, timeline: &Arc<Timeline>, epoch: u64) {
         let ticket = (timeline.id, epoch);
         if self.recent.ticket != ticket {
             self.recent = Recent { ticket, ..Recent::default() };
@@ -53,6 +61,7 @@ impl Pending {
     }
 
     /// Enters `range`, and returns the entry that it has become part of.
+    #[inline(never)]
     fn write(
         &mut self,
         mut range: Range<usize>,

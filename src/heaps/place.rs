@@ -8,6 +8,7 @@ use super::heap::Heap;
 use super::region::HeapRegion;
 use crate::backing::{HeldRegion, Mapping, Ranges, Release};
 use crate::contract::span::{Growth, Placement, Region, RegionId, Span, SpanRequest};
+use crate::contract::strategy::Placer;
 use crate::contract::{MAX_SIZE, PAGE};
 use crate::error::{Error, ErrorKind, contain};
 use crate::map::SpanRef;
@@ -43,16 +44,17 @@ impl Heap {
     }
 
     /// Places a single block in memory that is ready, if no stream is in the way.
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn place_at_once(
         &mut self,
-        request: SpanRequest,
+        size: usize,
+        align: usize,
         stream: Option<&Timeline>,
     ) -> Result<Option<SpanRef>, Error> {
         // Parked spans make way, a few at a time, before the heap grows.
         let mut count = 1;
         loop {
-            let placed = self.place_if_clear(request, stream)?;
+            let placed = self.place_if_clear(size, align, stream)?;
             if placed.is_some() || !self.unpark(count) {
                 return Ok(placed);
             }
@@ -60,23 +62,36 @@ impl Heap {
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn place_if_clear(
         &mut self,
-        request: SpanRequest,
+        size: usize,
+        align: usize,
         stream: Option<&Timeline>,
     ) -> Result<Option<SpanRef>, Error> {
-        let Placement::Span(span) = self.ask_strategy(request)? else { return Ok(None) };
-        let (region, range) = (span.region, span.range());
-        if !self.regions[region].is_ready(&range)
-            || (self.has_other_streams(stream)
-                && self.blocked_until(region, range.clone(), stream, &mut Tickets::new()).is_some())
+        let request = SpanRequest::new(size, align);
+        let ask =
+            |strategy: &mut dyn Placer| strategy.allocate_quickly(request.size, request.align);
+        let Placement::Span(span) = self.ask_strategy(request, ask)? else { return Ok(None) };
+        if !self.regions[span.region].is_ready(&span.range()) || self.may_have_other_streams(stream)
         {
-            self.give_back(span, &self.regions[region].gaps(&range));
-            return Ok(None);
+            return Ok(self.take_if_clear(span, stream));
         }
         self.occupy(span);
-        Ok(Some(self.open(span, SpanRequest { block_size: None, ..request })))
+        Ok(Some(self.open(span, request)))
+    }
+
+    #[inline(never)]
+    fn take_if_clear(&mut self, span: Span, stream: Option<&Timeline>) -> Option<SpanRef> {
+        let gaps = self.regions[span.region].gaps(&span.range());
+        if !gaps.is_empty()
+            || self.blocked_until(span.region, span.range(), stream, &mut Tickets::new()).is_some()
+        {
+            self.give_back(span, &gaps);
+            return None;
+        }
+        self.occupy(span);
+        Some(self.open(span, SpanRequest::new(span.size, 1)))
     }
 
     /// Places a span for `stream`, or for the CPU and everyone. Up to `detours` times, it sets aside
@@ -92,7 +107,7 @@ impl Heap {
         }
         let (mut set_aside, mut blockers) = (SmallVec::<[_; 8]>::new(), Tickets::new());
         let outcome = loop {
-            let span = match self.ask_strategy(request) {
+            let span = match self.ask_strategy(request, |strategy| strategy.allocate(&request)) {
                 Ok(Placement::Span(span)) => span,
                 Ok(Placement::Grow(growth)) if request.may_grow => {
                     let minimum = growth.minimum.clamp(request.size, MAX_SIZE);
@@ -170,8 +185,14 @@ impl Heap {
         let region = Region { id, address, size, is_virtual };
         let placed = contain(ErrorKind::Strategy, || self.strategy.add_region(region, request));
         let checked = placed.and_then(|span| match span.region == id {
-            true => self.check(span, request),
-            false => Err(misplaced(span, request, "is not in the new region")),
+            true => self.check(span, request).map(|()| span),
+            false => Err(misplaced(
+                span.offset,
+                span.size,
+                request.size,
+                request.align,
+                "is not in the new region",
+            )),
         });
         match checked {
             Ok(span) => {
@@ -187,24 +208,36 @@ impl Heap {
     }
 
     #[inline(always)]
-    fn ask_strategy(&mut self, request: SpanRequest) -> Result<Placement, Error> {
+    fn ask_strategy(
+        &mut self,
+        request: SpanRequest,
+        ask: impl FnOnce(&mut dyn Placer) -> Placement,
+    ) -> Result<Placement, Error> {
         if self.is_retired {
             return Err(Error::closed());
         }
-        match contain(ErrorKind::Strategy, || self.strategy.allocate(&request))? {
-            Placement::Span(span) => self.check(span, request).map(Placement::Span),
+        match contain(ErrorKind::Strategy, || ask(&mut *self.strategy))? {
+            Placement::Span(span) => self.check(span, request).map(|()| Placement::Span(span)),
             growth => Ok(growth),
         }
     }
 
     #[inline(always)]
-    fn check(&self, span: Span, request: SpanRequest) -> Result<Span, Error> {
+    fn check(&self, span: Span, request: SpanRequest) -> Result<(), Error> {
         let Some(region) = self.regions.get(span.region) else {
-            return Err(misplaced(span, request, "is in no region"));
+            return Err(misplaced(
+                span.offset,
+                span.size,
+                request.size,
+                request.align,
+                "is in no region",
+            ));
         };
         match region.fault(span, request) {
-            None => Ok(span),
-            Some(fault) => Err(misplaced(span, request, fault)),
+            None => Ok(()),
+            Some(fault) => {
+                Err(misplaced(span.offset, span.size, request.size, request.align, fault))
+            }
         }
     }
 
@@ -234,11 +267,9 @@ impl Heap {
 }
 
 #[cold]
-fn misplaced(span: Span, request: SpanRequest, fault: &str) -> Error {
-    let Span { offset, size, .. } = span;
+fn misplaced(offset: usize, size: usize, wanted: usize, align: usize, fault: &str) -> Error {
     let message = format!(
-        "the strategy's span of {size} bytes at offset {offset}, for {} bytes at alignment {}, {fault}",
-        request.size, request.align
+        "the strategy's span of {size} bytes at offset {offset}, for {wanted} bytes at alignment {align}, {fault}"
     );
     Error::new(ErrorKind::Strategy, message)
 }

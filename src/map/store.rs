@@ -43,7 +43,7 @@ impl RecordStore {
 pub(crate) struct LocalRecords(Shelves);
 
 impl LocalRecords {
-    const PER_SHELF: usize = 64;
+    const PER_SHELF: usize = 256;
 
     #[inline]
     pub(crate) fn take(&mut self, blocks: usize, store: &RecordStore) -> SpanRef {

@@ -85,11 +85,12 @@ impl Space {
             self.extents.file(id);
             id = rest;
         }
-        if self.extents[id].size > request.size() {
+        let Extent { region, offset, size, .. } = self.extents[id];
+        if size > request.size() {
             let rest = self.extents.split(id, request.size());
             self.extents.file(rest);
         }
-        (id, self.span(id))
+        (id, Span::new(region, offset, request.size()))
     }
 
     #[inline(always)]

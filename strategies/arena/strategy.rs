@@ -135,7 +135,7 @@ impl Strategy for Arena {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn allocate(&mut self, request: SpanRequest) -> Placement {
         let flags = self.flags_for(request);
         match self.space(flags).reuse(request) {
