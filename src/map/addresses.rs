@@ -90,12 +90,20 @@ impl AddressMap {
         self.table.likely(by_page, address)?.claim_at_once(address, manager)
     }
 
+    /// The same for any live block, lent or stamped. May miss.
+    #[inline(always)]
+    pub(crate) fn claim_likely(
+        &self,
+        address: usize,
+        manager: Option<NonZero<u64>>,
+    ) -> Option<Claimed> {
+        self.table.likely(self.by_page(address), address)?.claim(address, manager)
+    }
+
     /// Claims the live block that starts at `address`.
     #[inline(always)]
     pub(crate) fn claim(&self, address: usize, manager: Option<NonZero<u64>>) -> Option<Claimed> {
-        let likely = self.table.likely(self.by_page(address), address);
-        let claimed = likely.and_then(|span| span.claim(address, manager));
-        claimed.or_else(|| self.claim_by_probing(address, manager))
+        self.claim_likely(address, manager).or_else(|| self.claim_by_probing(address, manager))
     }
 
     #[inline(never)]

@@ -47,6 +47,14 @@ impl Scope<'_> {
     }
 
     pub(crate) fn free_on(self, ptr: NonNull<u8>, stream: &Arc<Timeline>) -> Result<(), Error> {
+        match self.map.claim_likely(ptr.addr().get(), self.manager) {
+            Some(claimed) => free_on(claimed, stream),
+            None => self.free_slowly_on(ptr, stream),
+        }
+    }
+
+    #[inline(never)]
+    fn free_slowly_on(self, ptr: NonNull<u8>, stream: &Arc<Timeline>) -> Result<(), Error> {
         free_on(self.claim(ptr)?, stream)
     }
 

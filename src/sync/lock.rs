@@ -71,7 +71,10 @@ impl<T, const KIND: usize> Lock<T, KIND> {
 
     #[inline(always)]
     pub(crate) fn try_lock(&self) -> Option<Guard<'_, T>> {
-        self.enter_biased().or_else(|| Some(self.guard(self.try_lock_shared()?)))
+        match self.enter_biased() {
+            None => Some(self.guard(self.try_lock_shared()?)),
+            entered => entered,
+        }
     }
 
     /// Enters the lock if it is biased to this thread.

@@ -131,7 +131,10 @@ impl Extents {
     #[inline(always)]
     pub(super) fn best_fit(&self, size: usize) -> Option<Id> {
         let bin = bin_of(size);
-        self.best_in(bin, size).or_else(|| self.best_in(self.next_bin(bin + 1)?, size))
+        match self.best_in(bin, size) {
+            None => self.best_in(self.next_bin(bin + 1)?, size),
+            best => best,
+        }
     }
 
     #[inline(always)]
