@@ -7,6 +7,7 @@ use crate::contract::span::SpanRequest;
 use crate::map::{BlockRef, Class};
 use crate::order::{Ticket, Timeline};
 
+/// A lane with fewer blocks than this is left to a thread that is busy in it, as a cache is.
 const SHORT: usize = 4096;
 
 /// A block, and the epoch of its free.
@@ -105,7 +106,6 @@ impl Lane {
         !self.unpooled.is_empty()
     }
 
-    /// Whether it has too little for others to miss.
     #[inline(always)]
     pub(super) fn is_short(&self) -> bool {
         self.stacked < SHORT && self.unpooled.is_empty()

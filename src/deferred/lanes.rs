@@ -25,7 +25,7 @@ pub(super) struct Lanes {
 #[derive(Default)]
 struct Slot {
     shard: Lock<Shard, { kind::LEAF }>,
-    /// Of the thread that is reusing a lane's blocks about as fast as they come.
+    /// Of the thread that reuses the blocks of the shard's only lane about as fast as they come.
     tenancy: Tenancy,
 }
 
@@ -173,7 +173,7 @@ impl<'a> Locked<'a> {
     #[inline(always)]
     pub(crate) fn lend(&mut self, wanted: Wanted) -> Option<BlockRef> {
         let freed = self.lane().pop(wanted)?;
-        if self.lane().is_short() {
+        if self.lane().is_short() && self.shard.others.is_empty() {
             self.lanes().slot(self.lane().id).get().inspect(|slot| slot.tenancy.renew());
         }
         Some(self.hand_out(freed))

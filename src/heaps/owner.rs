@@ -9,6 +9,7 @@ use super::heap::{Heap, SharedHeap};
 use super::homes::Homes;
 use super::parking::Parking;
 use super::place::{Need, Outcome};
+use super::repetition::NEW_SHARE;
 use super::unpooled::{NO_HEAP, Unpooled};
 use crate::backing::{Backing, HeldRegion, Release};
 use crate::contract::span::{Effort, SpanRequest};
@@ -275,9 +276,11 @@ impl Heaps {
         } else if for_slack <= for_limit
             // Use is steady with sizes that come at random, which would move pages for good.
             || heap.parking.is_active()
-            || heap.repetition.note(request.size, heap.in_use)
         {
             for_limit
+        } else if heap.repetition.note(request.size, heap.in_use) {
+            let new = (missing / NEW_SHARE).next_multiple_of(backing.page_size());
+            beyond(new).clamp(for_limit, for_slack)
         } else {
             for_slack
         }

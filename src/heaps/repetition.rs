@@ -1,7 +1,7 @@
 //! Noticing a job that moves pages for the same requests over and over.
 //!
-//! Such a job may never fit within the slack, and would pay for its moves for good. It gets new
-//! pages instead. A job whose requests vary keeps meeting new misses, and keeps its footprint.
+//! Such a job may never fit within the slack, and would pay for its moves for good. It gets some new
+//! pages at each such miss, until it fits. A job whose requests vary keeps meeting new misses, and keeps its footprint.
 
 use hashbrown::HashMap;
 
@@ -9,6 +9,9 @@ use hashbrown::HashMap;
 const REPEATS: u32 = 32;
 /// The same once the job has been seen to repeat: new pages bring out other misses of its pattern.
 const LATER_REPEATS: u32 = 2;
+/// One in this many of a pattern's missing pages is new. The others still move, or the holes that
+/// earlier moves have left would keep their pages for good.
+pub(super) const NEW_SHARE: usize = 4;
 const MOST_REMEMBERED: usize = 4096;
 
 #[derive(Default)]

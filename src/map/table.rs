@@ -21,7 +21,7 @@ use crate::sync::{Mutex, OnceBox, scaled};
 
 const ZONE: usize = 1 << scaled(30, 18);
 const LEAF: usize = 1 << scaled(21, 15);
-const BUCKET_BITS: usize = scaled(10, 1);
+const BUCKET_BITS: usize = scaled(8, 1);
 const SHORTCUT_BITS: usize = scaled(12, 1);
 const NO_ZONE: usize = usize::MAX;
 

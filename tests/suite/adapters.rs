@@ -198,6 +198,17 @@ fn peaks_start_afresh_and_the_threshold_falls() {
 }
 
 #[test]
+fn a_block_that_is_small_beside_its_heap_counts_in_a_new_peak() {
+    let manager = Rig::virtual_arena().manager();
+    drop(manager.allocate(&0, GIB, 8));
+    for _ in 0..2 {
+        manager.reset_peaks();
+        (0..2).for_each(|_| drop(manager.allocate(&0, MIB, 8)));
+        assert_eq!(manager.stats().peak_used, MIB);
+    }
+}
+
+#[test]
 fn regions_are_no_smaller_than_the_setting_until_memory_is_short() {
     for rig in Rig::pooling().filter(|rig| !rig.is_virtual()) {
         let manager = rig.builder().smallest_region(32 * MIB).max_size(33 * MIB).build().unwrap();

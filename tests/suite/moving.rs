@@ -164,17 +164,23 @@ fn old_addresses_are_reused() {
 }
 
 #[test]
-fn a_job_that_repeats_one_pattern_stops_moving_pages() {
-    for seed in 0..6 {
-        let (rig, queue) = (Rig::virtual_arena(), Queue::running());
-        let manager = rig.manager();
-        let moved_after = |rounds| {
-            (0..rounds).for_each(|_| churn(&rig, &manager, &queue, seed, 150));
-            manager.stats().pages_moved
+fn a_job_that_repeats_one_pattern_stops_moving_pages_and_ends_near_plain_best_fit() {
+    let reserved = |pages_move, rounds| {
+        let run = |seed| {
+            let config = ArenaConfig::default().moving_pages(pages_move).into();
+            let (rig, queue) = (Rig { config, ..Rig::virtual_arena() }, Queue::running());
+            let manager = rig.manager();
+            let moved_after = |rounds| {
+                (0..rounds).for_each(|_| churn(&rig, &manager, &queue, seed, 150));
+                manager.stats().pages_moved
+            };
+            assert_eq!(moved_after(rounds), moved_after(20), "seed {seed}");
+            manager.stats().peak_reserved as f64
         };
-        let (early, late) = (moved_after(150), moved_after(20));
-        assert_eq!(early, late, "seed {seed}");
-    }
+        (0..6).map(run).sum::<f64>()
+    };
+    let ratio = reserved(true, 150) / reserved(false, 0);
+    assert!(ratio < 1.02, "{ratio}");
 }
 
 #[test]

@@ -129,8 +129,11 @@ pub fn simulated(logs: &[PathBuf], runs: usize) -> Result<()> {
     Ok(())
 }
 
+/// A job that repeats has stopped moving pages after about this many passes.
+const SETTLING: usize = 50;
+
 /// `cudaMallocAsync` is the runtime's wrapper of the driver call that is timed here.
-pub fn cuda(logs: &[PathBuf], pages_move: bool, runs: usize) -> Result<()> {
+pub fn cuda(logs: &[PathBuf], runs: usize) -> Result<()> {
     let context = cuda::Context::primary(0)?;
     let (mut theirs, mut everything) = (null_mut(), u64::MAX);
     // SAFETY: the context is valid, and the pointers are to values of the right types.
@@ -143,71 +146,55 @@ pub fn cuda(logs: &[PathBuf], pages_move: bool, runs: usize) -> Result<()> {
             (&raw mut everything).cast(),
         ));
     }
+    let their_reserved = || {
+        let (mut bytes, which) = (0_u64, CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT);
+        // SAFETY: that attribute is a 64-bit integer.
+        succeed(unsafe { cuMemPoolGetAttribute(theirs, which, (&raw mut bytes).cast()) });
+        bytes as usize
+    };
     println!("{}", context.device_name());
-    header(
-        "ns for each call",
-        [
-            "cudaMallocAsync",
-            "subpool",
-            "times as fast",
-            "first pass: theirs",
-            "ours",
-            "footprint: theirs",
-            "ours",
-        ],
-    );
+    let later = format!("after {SETTLING} passes");
+    let columns = ["cudaMallocAsync", "pages move", &later, "fixed pages"];
+    header("ns for each call (first pass; footprint after it, and at the end)", columns);
     for path in logs {
         let log = read(path)?;
         let streams = (0..log.streams.max(1))
             .map(|_| CudaStream::new(&context).map(Arc::new))
             .collect::<Result<Vec<_>, _>>()?;
         let handles: Vec<_> = streams.iter().cloned().map(StreamHandle::register).collect();
-        let ours = arena_on(context.provider(MemoryType::Device), pages_move)?;
+        let arena = |pages_move| arena_on(context.provider(MemoryType::Device), pages_move);
+        let (moving, settled, fixed) = (arena(true)?, arena(true)?, arena(false)?);
+        let pools = [None, Some(&moving), Some(&settled), Some(&fixed)];
 
         let raw = |event: &Event| streams[event.stream as usize].as_raw().cast();
         // SAFETY: the streams are valid, and each block is freed once and never used.
-        let run = |&is_ours: &bool| unsafe {
+        let run = |pool: &Option<&SubPoolHandle>| unsafe {
             let allocate = |event: &Event| {
                 let mut ptr = 0;
                 succeed(cuMemAllocAsync(&mut ptr, event.size, raw(event)));
                 ptr
             };
-            let nanos = match is_ours {
-                true => pass_through(&ours, &log, &handles),
-                false => {
-                    pass(&log, allocate, |ptr, event| succeed(cuMemFreeAsync(ptr, raw(event))))
-                }
+            let nanos = match pool {
+                Some(ours) => pass_through(ours, &log, &handles),
+                None => pass(&log, allocate, |ptr, event| succeed(cuMemFreeAsync(ptr, raw(event)))),
             };
             succeed(cuCtxSynchronize());
             Ok(nanos)
         };
-        let cold = interleave(1, &[false, true], run)?;
-        let mut their_reserved = 0_u64;
-        // SAFETY: that attribute is a 64-bit integer.
-        succeed(unsafe {
-            cuMemPoolGetAttribute(
-                theirs,
-                CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT,
-                (&raw mut their_reserved).cast(),
-            )
-        });
-        let footprints = [their_reserved as usize, ours.stats().peak_reserved]
-            .map(|bytes| format!("{:.3}", bytes as f64 / log.peak_live as f64));
-        let warm: Vec<_> =
-            interleave(runs, &[false, true], run)?.into_iter().map(Spread::of).collect();
+        let footprint = |pool: Option<&SubPoolHandle>| {
+            let bytes = pool.map_or_else(their_reserved, |ours| ours.stats().peak_reserved);
+            bytes as f64 / log.peak_live as f64
+        };
+        let (cold, at_first) = (interleave(1, &pools, run)?, pools.map(footprint));
+        interleave(SETTLING - 1, &[Some(&settled)], run)?;
+        let warm: Vec<_> = interleave(runs, &pools, run)?.into_iter().map(Spread::of).collect();
 
-        let times = [
-            warm[0].to_string(),
-            warm[1].to_string(),
-            format!("{:.1}", warm[0].median / warm[1].median),
-        ];
-        row(
-            name_of(path),
-            times
-                .into_iter()
-                .chain(cold.iter().map(|pass| format!("{:.0}", pass[0])))
-                .chain(footprints),
-        );
+        let cell = |index: usize| {
+            let (time, first) = (warm[index], cold[index][0]);
+            let (ratio, at_end) = (warm[0].median / time.median, footprint(pools[index]));
+            format!("{time} **{ratio:.2}×** ({first:.0}; {:.3}, {at_end:.3})", at_first[index])
+        };
+        row(name_of(path), (0..pools.len()).map(cell));
         // SAFETY: the pool is valid.
         succeed(unsafe { cuMemPoolTrimTo(theirs, 0) });
     }

@@ -66,9 +66,6 @@ enum Command {
     Cuda {
         #[arg(required = true)]
         logs: Vec<PathBuf>,
-        /// Let no page move
-        #[arg(long)]
-        fixed_pages: bool,
     },
     /// The same replays on a simulated device, with the pages that move in each pass
     Replay {
@@ -98,7 +95,7 @@ fn main() -> Result<()> {
         Command::Scaling => peers::scaling(&libraries, runs),
         Command::Lru => lru::compare(runs),
         Command::LevelZero => drivers::level_zero(runs),
-        Command::Cuda { logs, fixed_pages } => drivers::cuda(&logs, !fixed_pages, runs),
+        Command::Cuda { logs } => drivers::cuda(&logs, runs),
         Command::Replay { logs } => drivers::simulated(&logs, runs),
         Command::One { workload, contender, threads, seed, pairs } => {
             let sample =
