@@ -68,7 +68,14 @@ impl Classes {
     /// `None` for a size or an alignment of zero.
     #[inline]
     pub(crate) fn guess(&self, size: usize, align: usize) -> Option<Class> {
-        self.table.get((size.wrapping_sub(1) | align.wrapping_sub(1)) / STEP).copied()
+        Self::step_of(size, align).map(|step| self.table[step])
+    }
+
+    /// Where the request is in every sub-pool's table, if it is small enough to be there.
+    #[inline(always)]
+    pub(crate) fn step_of(size: usize, align: usize) -> Option<usize> {
+        let last = size.wrapping_sub(1) | align.wrapping_sub(1);
+        (last < MAX_TABULATED).then_some(last / STEP)
     }
 
     /// Whether `class` exists, and `align` is a power of two at which all its blocks start.

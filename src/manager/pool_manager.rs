@@ -20,6 +20,7 @@ use super::private::PrivatePool;
 use super::registry::Registry;
 use super::snapshot::{Leak, Report, SubPoolSnapshot};
 use crate::backing::Settings;
+use crate::caches::Classes;
 use crate::contract::provider::Provider;
 use crate::contract::strategy::Strategy;
 use crate::contract::stream::Fence;
@@ -93,6 +94,7 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
 
     #[inline(always)]
     fn allocate_cached(&self, key: &K, size: usize, align: usize) -> Option<Block> {
+        Classes::step_of(size, align)?;
         self.inner
             .keys
             .peek_at_last(key, |handle| handle.pool().caches.allocate_at_once(size, align))
