@@ -154,7 +154,8 @@ pub fn scaling(libraries: &Libraries, runs: usize) -> Result<()> {
         header(&title, names.iter().map(spelling));
         for threads in [1, 4, 16] {
             let run = |&name: &Name| {
-                let is_slow = name == UmfTuned || (workload == Workload::Large && name != ArenaKey);
+                let is_arena = matches!(name, ArenaKey | ArenaStream);
+                let is_slow = name == UmfTuned || (workload == Workload::Large && !is_arena);
                 let pairs = if is_slow { 20_000 } else { workload.job().pairs };
                 run_in_new_process(libraries, name, Job { threads, pairs, ..workload.job() })
             };
