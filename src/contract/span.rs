@@ -206,7 +206,7 @@ impl Growth {
     }
 
     /// Asks for this many bytes. The manager gives fewer, down to the minimum, to a sub-pool that
-    /// holds little yet or is near a limit.
+    /// holds little yet or is near a limit, and while another thread is getting a region.
     #[must_use]
     pub fn with_preferred(mut self, bytes: usize) -> Self {
         self.preferred = bytes;

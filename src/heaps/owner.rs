@@ -4,6 +4,8 @@
 //! its own when it meets another at a lock. A stream also moves when others' pending frees get in its way.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::heap::{Heap, SharedHeap};
 use super::homes::Homes;
@@ -12,7 +14,7 @@ use super::place::{Need, Outcome};
 use super::repetition::NEW_SHARE;
 use super::unpooled::{NO_HEAP, Unpooled};
 use crate::backing::{Backing, HeldRegion, Release};
-use crate::contract::span::{Effort, SpanRequest};
+use crate::contract::span::{Effort, Growth, SpanRequest};
 use crate::contract::strategy::{Placer, Plan};
 use crate::contract::{PAGE, is_valid_align};
 use crate::error::{Error, ErrorKind, contain};
@@ -52,6 +54,8 @@ struct Slot {
     heap: SharedHeap,
     /// Of the thread that has placed a span there last.
     tenancy: Tenancy,
+    /// Whether a thread is getting it a region. Only sizes depend on this, so loom need not see it.
+    is_growing: AtomicBool,
 }
 
 pub(crate) struct Heaps {
@@ -111,9 +115,27 @@ impl Heaps {
             let strategy = contain(ErrorKind::Strategy, &*self.new_strategy)?;
             let heap =
                 Heap::new(strategy, self.parking.fresh(), next, self.owner, self.backing.clone());
-            let slot = Slot { heap: Lock::new(heap), tenancy: Tenancy::default() };
+            let (tenancy, is_growing) = Default::default();
+            let slot = Slot { heap: Lock::new(heap), tenancy, is_growing };
             self.slots[next].set(Box::new(Padded(slot)));
         }
+    }
+
+    /// Runs `grow` for the heap at `index`. While another thread is getting that heap a region,
+    /// with room to spare, `growth` is cut to its minimum.
+    pub(crate) fn growing<T>(
+        &self,
+        index: usize,
+        growth: Growth,
+        grow: impl FnOnce(Growth) -> T,
+    ) -> T {
+        let is_growing = &self.slots[index].get().expect("the heap exists").is_growing;
+        if is_growing.swap(true, Relaxed) {
+            return grow(growth.with_preferred(growth.minimum));
+        }
+        let grown = grow(growth);
+        is_growing.store(false, Relaxed);
+        grown
     }
 
     /// Makes the first heap.
@@ -211,7 +233,7 @@ impl Heaps {
     ) -> Result<Option<Found>, Error> {
         // A visitor leaves a heap to the threads and streams that are busy in it.
         let is_visitor = index != home && !request.is_last_try();
-        let Slot { heap, tenancy } = self.get_or_add(index)?;
+        let Slot { heap, tenancy, .. } = self.get_or_add(index)?;
         if is_visitor && !request.may_grow && tenancy.turns_away(request.size) {
             return Ok(None);
         }

@@ -30,7 +30,8 @@ impl Pool {
             found = match found {
                 Found::Span(span) => return Ok(span),
                 Found::Needs(heap, Need::Region(growth)) => {
-                    self.add_region(heap, growth, grower)?
+                    let add = |growth| self.add_region(heap, growth, grower);
+                    self.heaps.growing(heap, growth, add)?
                 }
                 Found::Needs(heap, Need::Pages(span, mapping)) => {
                     return self.map_under(heap, span, *mapping, grower);

@@ -7,8 +7,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
-use subpool::testing::{CallKind, check_invariants};
-use subpool::{Block, ErrorKind};
+use subpool::strategies::Buddy;
+use subpool::testing::{CallKind, Simulated, check_invariants};
+use subpool::{Block, ErrorKind, PoolManager, SubPool};
 
 use crate::common::*;
 
@@ -256,4 +257,30 @@ fn regions_can_end_at_the_last_address() {
         assert!(blocks.iter().any(|block| block.as_ptr().addr() >= (64 * KIB).wrapping_neg()));
         check_invariants(&manager);
     }
+}
+
+#[test]
+fn of_two_threads_that_grow_one_heap_only_the_first_gets_room_to_spare() {
+    let device = Simulated::new();
+    let provider = device.clone();
+    let mapping = move |(): &()| Ok(SubPool::new(provider.clone()));
+    let manager = PoolManager::<(), Buddy, _>::builder(mapping).build().unwrap();
+    let keep =
+        |count| (0..count).map(|_| manager.allocate(&(), MIB, 8).unwrap()).collect::<Vec<_>>();
+    let reserved_mib = || manager.stats().reserved / MIB;
+    let _full = keep(63);
+    assert_eq!(reserved_mib(), 63);
+
+    let pause = device.pause_after(CallKind::Allocate);
+    let _raced = thread::scope(|scope| {
+        let first = scope.spawn(|| keep(1));
+        pause.wait_until_reached();
+        let second = keep(1);
+        drop(pause);
+        (first.join().unwrap(), second)
+    });
+    assert_eq!(reserved_mib(), 63 + 64 + 1);
+
+    let _later = keep(64);
+    assert_eq!(reserved_mib(), 63 + 64 + 1 + 64, "a thread that grows alone gets a whole step");
 }
