@@ -19,6 +19,7 @@ mod place;
 mod reclaim;
 mod region;
 mod repetition;
+mod slot;
 mod unpooled;
 
 pub(crate) use fixed::Fixed;

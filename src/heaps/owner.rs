@@ -4,23 +4,22 @@
 //! its own when it meets another at a lock. A stream also moves when others' pending frees get in its way.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::heap::{Heap, SharedHeap};
 use super::homes::Homes;
 use super::parking::Parking;
 use super::place::{Need, Outcome};
 use super::repetition::NEW_SHARE;
+use super::slot::Slot;
 use super::unpooled::{NO_HEAP, Unpooled};
 use crate::backing::{Backing, HeldRegion, Release};
-use crate::contract::span::{Effort, Growth, SpanRequest};
+use crate::contract::span::{Effort, SpanRequest};
 use crate::contract::strategy::{Placer, Plan};
 use crate::contract::{PAGE, is_valid_align};
 use crate::error::{Error, ErrorKind, contain};
 use crate::map::{SpanOwner, SpanRef};
 use crate::order::{Ticket, Timeline};
-use crate::sync::{Guard, Lock, Mutex, OnceBox, Padded, Tenancy, scaled};
+use crate::sync::{Guard, Mutex, OnceBox, Padded, scaled};
 
 const MAX_HEAPS: usize = scaled(128, 3);
 /// How often a quick search asks the strategy again to get past others' pending frees, and how
@@ -48,14 +47,6 @@ pub(crate) enum Found {
     Span(SpanRef),
     /// The heap at this index can serve the request once it has more memory.
     Needs(usize, Need),
-}
-
-struct Slot {
-    heap: SharedHeap,
-    /// Of the thread that has placed a span there last.
-    tenancy: Tenancy,
-    /// Whether a thread is getting it a region. Only sizes depend on this, so loom need not see it.
-    is_growing: AtomicBool,
 }
 
 pub(crate) struct Heaps {
@@ -102,7 +93,12 @@ impl Heaps {
     /// The heap at `index`, which exists.
     #[inline]
     pub(crate) fn get(&self, index: usize) -> &SharedHeap {
-        &self.slots[index].get().expect("the heap exists").heap
+        &self.slot(index).heap
+    }
+
+    #[inline]
+    pub(crate) fn slot(&self, index: usize) -> &Slot {
+        self.slots[index].get().expect("the heap exists")
     }
 
     /// The heap at `index`, which is made if need be, with all before it.
@@ -115,27 +111,8 @@ impl Heaps {
             let strategy = contain(ErrorKind::Strategy, &*self.new_strategy)?;
             let heap =
                 Heap::new(strategy, self.parking.fresh(), next, self.owner, self.backing.clone());
-            let (tenancy, is_growing) = Default::default();
-            let slot = Slot { heap: Lock::new(heap), tenancy, is_growing };
-            self.slots[next].set(Box::new(Padded(slot)));
+            self.slots[next].set(Box::new(Padded(Slot::new(heap))));
         }
-    }
-
-    /// Runs `grow` for the heap at `index`. While another thread is getting that heap a region,
-    /// with room to spare, `growth` is cut to its minimum.
-    pub(crate) fn growing<T>(
-        &self,
-        index: usize,
-        growth: Growth,
-        grow: impl FnOnce(Growth) -> T,
-    ) -> T {
-        let is_growing = &self.slots[index].get().expect("the heap exists").is_growing;
-        if is_growing.swap(true, Relaxed) {
-            return grow(growth.with_preferred(growth.minimum));
-        }
-        let grown = grow(growth);
-        is_growing.store(false, Relaxed);
-        grown
     }
 
     /// Makes the first heap.
@@ -196,8 +173,12 @@ impl Heaps {
     #[cold]
     fn wait_for<'a>(&self, home: &'a Slot, stream: u64) -> Result<Guard<'a, Heap>, usize> {
         let heap = home.heap.lock();
-        let has_rival = home.tenancy.is_anothers() && (stream == 0 || stream != heap.last_stream);
-        has_rival.then(|| self.homes.refuge_from(heap.index)).flatten().map_or(Ok(heap), Err)
+        let has_rival = home.has_other_tenant() && (stream == 0 || stream != heap.last_stream);
+        let Some(refuge) = has_rival.then(|| self.homes.refuge_from(heap.index)).flatten() else {
+            return Ok(heap);
+        };
+        home.note_parting(&heap);
+        Err(refuge)
     }
 
     /// The heap that a search should start in, for a caller that was last served from `home`.
@@ -233,16 +214,17 @@ impl Heaps {
     ) -> Result<Option<Found>, Error> {
         // A visitor leaves a heap to the threads and streams that are busy in it.
         let is_visitor = index != home && !request.is_last_try();
-        let Slot { heap, tenancy, .. } = self.get_or_add(index)?;
-        if is_visitor && !request.may_grow && tenancy.turns_away(request.size) {
+        let slot @ Slot { heap, tenancy, .. } = self.get_or_add(index)?;
+        let is_passing = is_visitor && !request.may_grow;
+        let is_guest = is_passing && slot.has_other_tenant() && slot.has_vacated(request.size);
+        if is_passing && !is_guest && tenancy.turns_away(request.size) {
             return Ok(None);
         }
         let waiter = stream.filter(|_| may_wait && !is_visitor);
         let pass = |ticket: &Ticket| self.backing.budget().pass(ticket, waiter);
         let (mut polls, mut detours) = (0..DETOURS, 0);
         loop {
-            let locked =
-                if is_visitor && !request.may_grow { heap.try_lock() } else { Some(heap.lock()) };
+            let locked = if is_passing && !is_guest { heap.try_lock() } else { Some(heap.lock()) };
             let Some(mut locked) = locked else { return Ok(None) };
             let residents = is_visitor.then(|| locked.residents(stream));
             let (outcome, is_turned_away) = match residents.filter(|tickets| !tickets.is_empty()) {

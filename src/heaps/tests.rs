@@ -100,3 +100,21 @@ fn a_search_passes_over_the_heap_of_another_thread_until_that_has_cost_16_mib() 
         Search { request: SpanRequest::new(MIB, 1), stream: None, home: 1, may_wait: false };
     assert_eq!((0..20).position(|_| heaps.find(search).unwrap().is_some()), Some(16));
 }
+
+#[test]
+fn a_thread_that_parts_late_is_a_guest_in_the_room_that_it_leaves() {
+    let (heaps, spans) = full::<32>();
+    heaps.slot(0).note_parting(&heaps.get(0).lock());
+    spans.into_iter().take(10).for_each(|span| free(&heaps, span, None));
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            heaps.homes.set_current(0);
+            heaps.settle(0, None).unwrap()
+        });
+    });
+
+    let search =
+        Search { request: SpanRequest::new(MIB, 1), stream: None, home: 1, may_wait: false };
+    assert_eq!((0..20).position(|_| heaps.find(search).unwrap().is_none()), Some(10 - 32 / 16));
+    assert!(heaps.slot(0).has_other_tenant());
+}

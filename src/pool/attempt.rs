@@ -72,7 +72,7 @@ impl Pool {
         block
     }
 
-    /// Opens a span in some heap, which the caller then tries first.
+    /// Opens a span in some heap, which the caller then tries first, unless it was another thread's guest.
     fn find_span(
         &self,
         request: SpanRequest,
@@ -91,7 +91,8 @@ impl Pool {
         let search = Search { request, stream: timeline, home, may_wait };
         let Some(found) = self.heaps.find(search)? else { return Ok(None) };
         let span = self.complete(found, &Grower { request, stream, may_wait, room })?;
-        if span.heap() != home {
+        let is_guest = || !request.may_grow && self.heaps.slot(span.heap()).has_other_tenant();
+        if span.heap() != home && !is_guest() {
             self.move_home(span.heap(), stream);
             stream.inspect(|on| self.heaps.welcome(span.heap(), Ticket::for_work_so_far(on)));
         }

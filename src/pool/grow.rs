@@ -31,7 +31,7 @@ impl Pool {
                 Found::Span(span) => return Ok(span),
                 Found::Needs(heap, Need::Region(growth)) => {
                     let add = |growth| self.add_region(heap, growth, grower);
-                    self.heaps.growing(heap, growth, add)?
+                    self.heaps.slot(heap).growing(growth, add)?
                 }
                 Found::Needs(heap, Need::Pages(span, mapping)) => {
                     return self.map_under(heap, span, *mapping, grower);
