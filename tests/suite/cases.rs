@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 use std::time::Duration;
 
-use subpool::strategies::Buddy;
-use subpool::testing::{CallKind, Simulated, check_invariants};
-use subpool::{Block, ErrorKind, PoolManager, SubPool};
+use subpool::strategies::BuddyConfig;
+use subpool::testing::{CallKind, check_invariants};
+use subpool::{Block, ErrorKind};
 
 use crate::common::*;
 
@@ -261,17 +261,15 @@ fn regions_can_end_at_the_last_address() {
 
 #[test]
 fn of_two_threads_that_grow_one_heap_only_the_first_gets_room_to_spare() {
-    let device = Simulated::new();
-    let provider = device.clone();
-    let mapping = move |(): &()| Ok(SubPool::new(provider.clone()));
-    let manager = PoolManager::<(), Buddy, _>::builder(mapping).build().unwrap();
+    let rig = Rig::new(BuddyConfig::default());
+    let manager = rig.manager();
     let keep =
-        |count| (0..count).map(|_| manager.allocate(&(), MIB, 8).unwrap()).collect::<Vec<_>>();
+        |count| (0..count).map(|_| manager.allocate(&0, MIB, 8).unwrap()).collect::<Vec<_>>();
     let reserved_mib = || manager.stats().reserved / MIB;
     let _full = keep(63);
     assert_eq!(reserved_mib(), 63);
 
-    let pause = device.pause_after(CallKind::Allocate);
+    let pause = rig.device.pause_after(CallKind::Allocate);
     let _raced = thread::scope(|scope| {
         let first = scope.spawn(|| keep(1));
         pause.wait_until_reached();
