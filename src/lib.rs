@@ -48,8 +48,8 @@ pub use contract::stream::{Fence, Stream};
 pub use error::{Error, ErrorKind, Shortage};
 pub use manager::{
     Block, Builder, Checkpoint, Extent, Key, Leak, Lookup, ManagerId, PoolAllocator, PoolManager,
-    PrivatePool, RegionSnapshot, Registry, Report, Restored, Route, SubPool, SubPoolHandle,
-    SubPoolSnapshot,
+    PrivateConfig, PrivatePool, RegionSnapshot, Registry, Report, Restored, Route, SubPool,
+    SubPoolHandle, SubPoolSnapshot,
 };
 pub use map::Tag;
 pub use order::{StreamHandle, StreamId};
@@ -79,6 +79,7 @@ mod promises {
     assert_impl_all!(Lookup: Send, Sync, Clone);
     assert_impl_all!(CacheLimit: Send, Sync, Clone);
     assert_impl_all!(Error: Send, Sync, Clone, std::error::Error);
+    assert_impl_all!(PrivateConfig: Send, Sync, Clone);
     assert_impl_all!(PrivatePool: Send, Sync, Clone);
     assert_impl_all!(Checkpoint: Send, Sync, Clone);
     assert_impl_all!(Route: Send, Sync);

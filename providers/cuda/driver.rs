@@ -9,10 +9,12 @@ use libloading::Library;
 use crate::{Error, ErrorKind};
 
 type Code = c_uint;
+const ERROR_INVALID_VALUE: Code = 1;
 pub(super) const ERROR_OUT_OF_MEMORY: Code = 2;
 const ERROR_NO_DEVICE: Code = 100;
 const ERROR_NOT_SUPPORTED: Code = 801;
 pub(super) const ERROR_NOT_READY: Code = 600;
+const ERROR_CAPTURED_EVENT: Code = 907;
 
 pub(super) const ATTRIBUTE_CONCURRENT_MANAGED_ACCESS: c_uint = 89;
 pub(super) const ATTRIBUTE_VIRTUAL_MEMORY: c_uint = 102;
@@ -242,6 +244,13 @@ unsafe fn function<F: Copy>(library: &Library, name: &str) -> Result<F, Error> {
     unsafe { library.get::<F>(name) }.map(|symbol| *symbol).map_err(too_old)
 }
 
+/// Whether a query has failed because its event was last recorded in a capture.
+pub(super) fn is_captured_event(error: &Error) -> bool {
+    [ERROR_INVALID_VALUE, ERROR_CAPTURED_EVENT]
+        .map(|code| Some(code.into()))
+        .contains(&error.code())
+}
+
 /// Makes a call that writes its result through a pointer.
 pub(super) fn output<T: Default>(
     call: impl FnOnce(*mut T) -> Result<(), Error>,
@@ -293,6 +302,8 @@ mod tests {
         use CUdevice_attribute::*;
         for (ours, theirs) in [
             (ERROR_OUT_OF_MEMORY, CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32),
+            (ERROR_INVALID_VALUE, CUresult::CUDA_ERROR_INVALID_VALUE as u32),
+            (ERROR_CAPTURED_EVENT, CUresult::CUDA_ERROR_CAPTURED_EVENT as u32),
             (ERROR_NO_DEVICE, CUresult::CUDA_ERROR_NO_DEVICE as u32),
             (ERROR_NOT_SUPPORTED, CUresult::CUDA_ERROR_NOT_SUPPORTED as u32),
             (ERROR_NOT_READY, CUresult::CUDA_ERROR_NOT_READY as u32),

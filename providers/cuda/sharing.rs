@@ -5,7 +5,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::ptr::NonNull;
 
 use super::context::Shared;
-use super::driver::{HANDLE_POSIX_DESCRIPTOR, IPC_LAZY_PEER_ACCESS, IpcHandle, output};
+use super::driver::{Driver, HANDLE_POSIX_DESCRIPTOR, IPC_LAZY_PEER_ACCESS, IpcHandle, output};
 use super::provider::{Cuda, non_null};
 use crate::sharing::{Piece, Sharing};
 use crate::sync::lock_std as lock;
@@ -45,26 +45,43 @@ impl Shared {
         Ok(Piece::new(base..base + size, [REGION_FORMAT, &handle.0].concat(), None))
     }
 
-    /// # Safety
-    ///
-    /// As many addresses at `start` as the piece has are reserved, and unmapped.
-    unsafe fn import_page(&self, start: NonNull<u8>, piece: &Piece) -> Result<(), Error> {
+    fn import_page(&self, piece: &Piece) -> Result<PageHandle, Error> {
         let [] = piece.bytes_after(PAGE_FORMAT)?;
         let lacking = || Error::new(ErrorKind::InvalidHandle, "the page came with no descriptor");
         let descriptor = piece.descriptor.as_ref().ok_or_else(lacking)?.as_raw_fd() as usize;
-        // SAFETY: the descriptor is open, the handle is new, and the caller's promise.
-        unsafe {
-            let memory = self.enter(|driver| {
-                output(|memory| {
-                    driver.cuMemImportFromShareableHandle(
-                        memory,
-                        descriptor,
-                        HANDLE_POSIX_DESCRIPTOR,
-                    )
-                })
-            })?;
-            self.map_for_good(start, piece.addresses.len(), PageHandle::new(memory))
-        }
+        // SAFETY: the descriptor is open, and the pointer is to a handle.
+        let import = |driver: &Driver| unsafe {
+            output(|memory| {
+                driver.cuMemImportFromShareableHandle(memory, descriptor, HANDLE_POSIX_DESCRIPTOR)
+            })
+        };
+        self.enter(import).map(PageHandle::new)
+    }
+
+    /// Maps pieces of one size together, as opening addresses to the device costs by the call.
+    ///
+    /// # Safety
+    ///
+    /// As many addresses at `start` as the pieces have are reserved, and unmapped.
+    unsafe fn import_pages(
+        &self,
+        mut start: NonNull<u8>,
+        mut pieces: impl Iterator<Item = Result<Piece, Error>>,
+    ) -> Result<(), Error> {
+        let mut pages = Vec::new();
+        let imported = pieces.try_for_each(|piece| {
+            let piece = piece?;
+            self.import_page(&piece).map(|page| pages.push((piece.addresses.len(), page)))
+        });
+        let map = |run: &[(usize, PageHandle)]| {
+            let (size, handles) = (run[0].0, Vec::from_iter(run.iter().map(|page| page.1)));
+            let next = start.map_addr(|start| start.saturating_add(size * run.len()));
+            // SAFETY: the caller's promise.
+            unsafe { self.map(std::mem::replace(&mut start, next), size, &handles) }
+        };
+        let mapped = imported.and_then(|()| pages.chunk_by(|a, b| a.0 == b.0).try_for_each(map));
+        // SAFETY: the handles are ours. Memory that is mapped lasts until it is unmapped.
+        pages.iter().map(|&(_, page)| unsafe { self.release(page) }).fold(mapped, Result::and)
     }
 }
 
@@ -116,12 +133,8 @@ unsafe impl Sharing for Cuda {
         let base = self.reserve(RegionRequest::new(size, context.device.page_size.unwrap_or(1)))?;
         // SAFETY: the pieces fill these addresses, which nobody else has seen.
         unsafe {
-            let mapped = pieces.try_fold(base, |start, piece| {
-                let piece = piece?;
-                context.import_page(start, &piece)?;
-                Ok(start.map_addr(|start| start.saturating_add(piece.addresses.len())))
-            });
-            mapped.map(|_| base).inspect_err(|_| _ = self.close_pages(base, size))
+            let mapped = context.import_pages(base, pieces);
+            mapped.map(|()| base).inspect_err(|_| _ = self.close_pages(base, size))
         }
     }
 

@@ -60,9 +60,12 @@ impl CudaStream {
 
     /// An event that is recorded then never completes, and a wait would ruin the capture.
     fn check_not_capturing(&self) -> Result<(), Error> {
-        let message = "the stream is being captured into a graph";
-        if self.is_capturing()? { Err(Error::new(ErrorKind::Unsupported, message)) } else { Ok(()) }
+        if self.is_capturing()? { Err(being_captured()) } else { Ok(()) }
     }
+}
+
+fn being_captured() -> Error {
+    Error::new(ErrorKind::Unsupported, "the stream is being captured into a graph")
 }
 
 // SAFETY: a CUDA stream runs in order. An event completes after the work before it, and outlives
@@ -72,14 +75,20 @@ unsafe impl Stream for CudaStream {
         self.check_not_capturing()?;
         let spare = lock(&self.context.0.spare_events).pop();
         // SAFETY: the stream is valid, and the event is ours.
-        self.context.0.enter(|driver| unsafe {
+        let event = self.context.0.enter(|driver| unsafe {
             let create =
                 || output(|event| driver.cuEventCreate(event, driver::EVENT_DISABLE_TIMING));
             let event =
                 Event { context: self.context.clone(), handle: spare.map_or_else(create, Ok)? };
-            driver.cuEventRecord(event.handle, self.handle)?;
-            Ok(Box::new(event) as Box<dyn Fence>)
-        })
+            driver.cuEventRecord(event.handle, self.handle).map(|()| event)
+        })?;
+        // Another thread may have drawn the stream into a capture meanwhile. Recording there does no
+        // harm, but a query would ruin the capture, or fail if that has ended already.
+        self.check_not_capturing()?;
+        match event.is_complete() {
+            Err(error) if driver::is_captured_event(&error) => Err(being_captured()),
+            _ => Ok(Box::new(event)),
+        }
     }
 
     fn wait_for(&self, fence: &dyn Fence) -> Result<(), Error> {

@@ -6,6 +6,7 @@ mod cache_limit;
 mod counters;
 mod driver;
 mod group;
+mod leftovers;
 mod memory;
 mod owner;
 mod pages;

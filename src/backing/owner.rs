@@ -1,6 +1,5 @@
 //! What `Backing` holds.
 
-use std::collections::VecDeque;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -9,7 +8,7 @@ use super::cache_limit::CacheLimit;
 use super::counters::Account;
 use super::driver::Driver;
 use super::group::{Busy, Group, Groups, Member, Rivals, Turn, announce};
-use super::memory::Release;
+use super::leftovers::Leftovers;
 use super::sleeper::Sleeper;
 use crate::contract::PAGE;
 use crate::contract::capabilities::{Capabilities, VirtualMemory};
@@ -51,8 +50,7 @@ pub(crate) struct Backing {
     pub(super) paging: Paging,
     /// How many regions are out.
     pub(super) regions: AtomicUsize,
-    /// What could not go back yet: the provider has refused it, or a stream is still using it.
-    pub(super) leftovers: Mutex<VecDeque<Release>>,
+    pub(super) leftovers: Mutex<Leftovers>,
     /// Whether there ever were any, which spares most sub-pools the lock.
     pub(super) has_had_leftovers: AtomicBool,
     pub(crate) device: Arc<Group>,

@@ -13,6 +13,10 @@ use crate::sync::atomic::Ordering::SeqCst;
 
 /// How many leftovers that cannot go are looked at in passing.
 const GLANCE: usize = 4;
+/// How many times the reserved bytes may stay mapped at old addresses. A stream that gives no fence
+/// would otherwise use up the address space. Each such GiB later takes a driver 12 ms to unmap, and
+/// the shipped logs of one stream leave behind at most a fifth of their memory in a pass.
+const MOST_OLD_ADDRESSES: usize = 16;
 
 /// What came of giving things back.
 #[derive(Default)]
@@ -49,8 +53,8 @@ impl Backing {
     /// Offers the leftovers again: `all`, or those that a glance finds ready.
     pub(crate) fn release_leftovers(&self, all: bool, may_poll: bool) -> Released {
         let (mut released, mut misses) = (Released::default(), 0);
-        let count = self.leftovers.lock().len();
-        for leftover in std::iter::from_fn(|| self.leftovers.lock().pop_front()).take(count) {
+        let count = self.leftovers.lock().iter().len();
+        for leftover in std::iter::from_fn(|| self.leftovers.lock().pop()).take(count) {
             if let Release::Pages(_, Some(ticket)) = &leftover
                 && may_poll
             {
@@ -73,8 +77,14 @@ impl Backing {
         self.leftovers.lock().iter().filter_map(ticket).collect()
     }
 
+    /// Whether a page may move while a stream is still using it, which leaves its old address mapped.
+    pub(crate) fn may_move_pending_pages(&self) -> bool {
+        let most = MOST_OLD_ADDRESSES.saturating_mul(self.account().reserved());
+        self.maps_twice() && self.leftovers.lock().old_addresses() < most
+    }
+
     pub(crate) fn has_leftovers(&self) -> bool {
-        self.has_had_leftovers.load(SeqCst) && !self.leftovers.lock().is_empty()
+        self.has_had_leftovers.load(SeqCst) && self.leftovers.lock().iter().len() > 0
     }
 
     /// Checks that every reserved byte that the heaps do not have is among the leftovers.
@@ -125,7 +135,7 @@ impl Backing {
 
     fn keep_leftover(&self, release: Release) {
         self.has_had_leftovers.store(true, SeqCst);
-        self.leftovers.lock().push_back(release);
+        self.leftovers.lock().push(release);
         self.keep_candidate();
     }
 

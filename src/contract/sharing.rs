@@ -49,8 +49,8 @@ pub unsafe trait Sharing: Send + Sync {
     /// `region` is a region or range of this provider's, and has memory at `address`.
     unsafe fn export(&self, address: NonNull<u8>, region: NonNull<[u8]>) -> Result<Piece, Error>;
 
-    /// Maps `pieces`, which make `size` bytes, one after the other. They come one at a time, as a
-    /// process has few descriptors.
+    /// Maps `pieces`, which make `size` bytes, one after the other. Drop each once it is mapped, as
+    /// a process has few descriptors.
     ///
     /// # Safety
     ///

@@ -56,7 +56,12 @@ use crate::error::{Error, ErrorKind};
 ///   fence completes, even if the fence is dropped first. A fence that is recorded later covers the
 ///   wait too, even if no work lies between them.
 pub unsafe trait Stream: Send + Sync + 'static {
-    /// Marks the current end of the stream, without waiting for it.
+    /// Marks the current end of the stream, without waiting for it. The fence may cover more, such
+    /// as all the device's work.
+    ///
+    /// A stream that [records from any thread](Self::records_from_any_thread) may decline for now,
+    /// with [`ErrorKind::Unsupported`]. What it has freed then stays its own, and is asked about
+    /// again later. It must not decline when it is synchronised or retired.
     fn record(&self) -> Result<Box<dyn Fence>, Error>;
 
     /// Makes later work on this stream wait for `fence`, on the device; the caller does not wait.

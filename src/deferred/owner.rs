@@ -155,7 +155,7 @@ impl DeferredFrees {
         }
     }
 
-    /// The tickets of a block's exports.
+    /// The tickets of a block's exports that have not ended.
     pub(crate) fn take_exported(&self, claimed: Claimed) -> Tickets {
         if !(claimed.is_lent() && self.has_exports.load(Relaxed)) {
             return Tickets::new();
@@ -163,7 +163,7 @@ impl DeferredFrees {
         let mut exported = self.exported.lock();
         let tickets = exported.remove(&claimed.block.ptr().addr().get());
         self.has_exports.store(!exported.is_empty(), Relaxed);
-        tickets.unwrap_or_default()
+        tickets.into_iter().flatten().filter(|ticket| !ticket.is_complete()).collect()
     }
 
     /// Either a free that holds a block from now on sees what the caller has done, or the caller

@@ -14,6 +14,7 @@ const SMALLEST_REGION: usize = 2 << 20;
 
 #[derive(Default)]
 pub(crate) struct Fixed {
+    is_virtual: bool,
     regions: BTreeMap<RegionId, Region>,
     /// The size of each hole, by its place.
     holes: BTreeMap<(RegionId, usize), usize>,
@@ -21,6 +22,11 @@ pub(crate) struct Fixed {
 }
 
 impl Fixed {
+    /// Unless it `is_virtual`, it takes a region each time that it grows.
+    pub(crate) fn new(is_virtual: bool) -> Self {
+        Self { is_virtual, ..Self::default() }
+    }
+
     fn insert(&mut self, region: RegionId, hole: Range<usize>) {
         if !hole.is_empty() {
             self.holes.insert((region, hole.start), hole.len());
@@ -52,7 +58,7 @@ impl Placer for Fixed {
                 Growth::new(request.size)
                     .with_preferred(SMALLEST_REGION)
                     .with_any_size(true)
-                    .with_virtual(true),
+                    .with_virtual(self.is_virtual),
             ),
         }
     }

@@ -12,7 +12,7 @@ use crate::contract::stream::Fence;
 use crate::error::Error;
 use crate::map::AddressMap;
 use crate::order::StreamHandle;
-use crate::pool::{Pool, Scope, Stats};
+use crate::pool::{Pool, Request, Scope, Stats};
 
 /// One sub-pool of a manager, from [`PoolManager::sub_pool`](crate::PoolManager::sub_pool).
 ///
@@ -105,6 +105,18 @@ impl SubPoolHandle {
         stream: &StreamHandle,
     ) -> Result<NonNull<u8>, Error> {
         self.pool().allocate_on(size, align, &stream.timeline).map(|block| block.ptr())
+    }
+
+    /// Allocates, on `stream` if there is one, only from memory that the sub-pool has ready. It gives
+    /// `None` where it would have to grow or to move pages, so that the caller can free something first.
+    pub fn reuse(
+        &self,
+        size: usize,
+        align: usize,
+        stream: Option<&StreamHandle>,
+    ) -> Result<Option<NonNull<u8>>, Error> {
+        let request = Request { size, align, stream: stream.map(|stream| &stream.timeline) };
+        Ok(self.pool().reuse(&request)?.map(|block| block.ptr()))
     }
 
     /// The usable size of the live block that starts at `ptr`, in any sub-pool of the same manager. It

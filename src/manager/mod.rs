@@ -20,7 +20,7 @@ pub use builder::Builder;
 pub use handle::SubPoolHandle;
 pub use lookup::{Lookup, ManagerId};
 pub use pool_manager::{Key, PoolManager};
-pub use private::{Checkpoint, PrivatePool, Restored, Route};
+pub use private::{Checkpoint, PrivateConfig, PrivatePool, Restored, Route};
 pub use registry::Registry;
 pub use snapshot::{Extent, Leak, RegionSnapshot, Report, SubPoolSnapshot};
 pub use sub_pool::SubPool;

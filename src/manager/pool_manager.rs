@@ -16,7 +16,7 @@ use super::handle::SubPoolHandle;
 use super::keys::KeyTable;
 use super::log::Log;
 use super::lookup::{Lookup, ManagerId};
-use super::private::PrivatePool;
+use super::private::{PrivateConfig, PrivatePool};
 use super::registry::Registry;
 use super::snapshot::{Leak, Report, SubPoolSnapshot};
 use crate::backing::Settings;
@@ -177,10 +177,18 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
 
     /// A new private pool, which has the provider of `key` and counts towards this manager.
     pub fn private_pool(&self, key: &K) -> Result<PrivatePool, Error> {
+        self.private_pool_with(key, PrivateConfig::default())
+    }
+
+    /// A new private pool that differs from the sub-pool of `key` as `config` says.
+    pub fn private_pool_with(&self, key: &K, config: PrivateConfig) -> Result<PrivatePool, Error> {
         let parent = self.sub_pool(key)?;
         self.inner.family.budget.check_open()?;
-        let (blueprint, identity) = (parent.pool().blueprint.private(), parent.pool().identity());
-        Ok(PrivatePool::new(self.add_pool(blueprint, Identity { tag: None, ..identity })?, parent))
+        let blueprint = config.apply(&parent.pool().blueprint)?;
+        let (memory_type, device) =
+            (blueprint.capabilities.memory_type(), blueprint.capabilities.device());
+        let identity = Identity { tag: None, memory_type, device, ..parent.pool().identity() };
+        Ok(PrivatePool::new(self.add_pool(blueprint, identity)?, parent))
     }
 
     /// The sub-pool of `key` as a Rust allocator. Refused as

@@ -6,9 +6,10 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::handle::SubPoolHandle;
+use crate::contract::provider::Provider;
 use crate::error::{Error, ErrorKind};
 use crate::order::{StreamHandle, Timeline};
-use crate::pool::{Caller, Layout};
+use crate::pool::{Blueprint, Caller, Layout};
 use crate::sync::{current_thread, model_is_failing, unique_id};
 
 /// Memory that stays mapped where it is, and that no other pool gets, for as long as a graph may
@@ -109,6 +110,46 @@ impl PrivatePool {
             .pool()
             .restore(&checkpoint.layout)
             .map(|(freed, allocated)| Restored { freed, allocated })
+    }
+}
+
+/// The settings of [`PoolManager::private_pool_with`](crate::PoolManager::private_pool_with).
+#[derive(Clone, Default)]
+pub struct PrivateConfig {
+    provider: Option<Arc<dyn Provider>>,
+    takes_regions: bool,
+}
+
+impl PrivateConfig {
+    /// Where the pool's memory comes from. By default, the key's provider.
+    #[must_use]
+    pub fn provider(mut self, provider: impl Provider) -> Self {
+        self.provider = Some(Arc::new(provider));
+        self
+    }
+
+    /// Whether to grow in place where the provider has virtual memory, as is the default. If not,
+    /// each growth is a region of its own, which another library can register.
+    #[must_use]
+    pub fn virtual_memory(mut self, enabled: bool) -> Self {
+        self.takes_regions = !enabled;
+        self
+    }
+
+    pub(super) fn apply(self, of_key: &Blueprint) -> Result<Blueprint, Error> {
+        let blueprint = of_key.private(!self.takes_regions);
+        let Some(provider) = self.provider else { return Ok(blueprint) };
+        let capabilities = provider.capabilities();
+        capabilities.validate()?;
+        Ok(Blueprint { provider, capabilities, ..blueprint })
+    }
+}
+
+impl fmt::Debug for PrivateConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PrivateConfig")
+            .field("virtual_memory", &!self.takes_regions)
+            .finish_non_exhaustive()
     }
 }
 

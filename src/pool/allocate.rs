@@ -132,19 +132,40 @@ impl Pool {
     }
 
     /// Does what the fast paths would have, so that neither a detour nor a new stream changes a placement.
-    fn serve_from_the_start(&self, request: &Request<'_>) -> Result<BlockRef, Error> {
+    fn serve_at_home(&self, request: &Request<'_>) -> Result<Option<BlockRef>, Error> {
         let Request { size, align, stream } = *request;
         self.budget().check_open()?;
-        let ready = match stream {
-            Some(stream) => {
-                self.allocate_in(self.deferred.admit(stream)?, (size, align), stream)?
-            }
+        match stream {
+            Some(stream) => self.allocate_in(self.deferred.admit(stream)?, (size, align), stream),
             None if self.span_sizes.contains(&size) => {
-                self.heaps.place_for_thread(size, align)?.map(|span| span.block(0))
+                Ok(self.heaps.place_for_thread(size, align)?.map(|span| span.block(0)))
             }
-            None => None,
+            None => Ok(None),
+        }
+    }
+
+    fn serve_from_the_start(&self, request: &Request<'_>) -> Result<BlockRef, Error> {
+        let served = self.serve_at_home(request)?.map_or_else(|| self.serve(request), Ok);
+        served.inspect(|&block| self.note_size(block, request.size))
+    }
+
+    /// Serves a request only if that takes no more memory, and moves no page.
+    pub(crate) fn reuse(&self, request: &Request<'_>) -> Result<Option<BlockRef>, Error> {
+        request.check(usize::MAX)?;
+        request.stream.map_or(Ok(()), |stream| stream.health())?;
+        if self.has_detours()
+            && let Some(private) = self.detour(request)?
+        {
+            return private.reuse(request);
+        }
+        let block = match self.serve_at_home(request)? {
+            None => self.search(request, &self.route_of(request))?,
+            ready => ready,
         };
-        ready.map_or_else(|| self.serve(request), Ok).inspect(|&block| self.note_size(block, size))
+        Ok(block.inspect(|&block| {
+            self.note_size(block, request.size);
+            self.observers.allocated(request, Some(block));
+        }))
     }
 
     /// Serves any request, with as much effort as it takes.
@@ -180,22 +201,11 @@ impl Pool {
             checked => checked?,
         }
         budget.check_open()?;
-        let attempt = |effort, may_grow| {
-            let may_wait = budget.settings.device_waits;
-            self.attempt(request, &route, Attempt { effort, may_grow, may_wait, room: None })
-        };
-        // An unpooled block can only come from a stream's lane.
-        if !matches!(route, Route::Unpooled) || self.deferred.is_used() {
-            if let Some(block) = attempt(Effort::Quick, false)? {
-                return Ok(block);
-            }
-            budget.note(self.gather(Depth::Glance(request.timeline())));
-            if let Some(block) = attempt(Effort::Thorough, false)? {
-                return Ok(block);
-            }
+        if let Some(block) = self.search(request, &route)? {
+            return Ok(block);
         }
         let busy = self.backing.busy();
-        let grown = attempt(Effort::Thorough, true);
+        let grown = self.attempt(request, &route, self.usual_attempt(Effort::Thorough, true));
         busy.announce();
         drop(busy);
         match grown {
@@ -207,6 +217,25 @@ impl Pool {
                 self.recover(request, route, error)
             }
         }
+    }
+
+    /// The stages that need no more memory.
+    #[inline(always)]
+    fn search(&self, request: &Request<'_>, route: &Route) -> Result<Option<BlockRef>, Error> {
+        // An unpooled block can only come from a stream's lane.
+        if matches!(route, Route::Unpooled) && !self.deferred.is_used() {
+            return Ok(None);
+        }
+        let attempt = |effort| self.attempt(request, route, self.usual_attempt(effort, false));
+        if let Some(block) = attempt(Effort::Quick)? {
+            return Ok(Some(block));
+        }
+        self.budget().note(self.gather(Depth::Glance(request.timeline())));
+        attempt(Effort::Thorough)
+    }
+
+    fn usual_attempt(&self, effort: Effort, may_grow: bool) -> Attempt<'static> {
+        Attempt { effort, may_grow, may_wait: self.budget().settings.device_waits, room: None }
     }
 
     #[inline]

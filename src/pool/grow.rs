@@ -147,7 +147,8 @@ impl Pool {
         mut wanted: usize,
         grower: &Grower<'_>,
     ) -> Vec<PageRun> {
-        let stream = grower.stream.map(|stream| &**stream).filter(|_| self.backing.maps_twice());
+        let stream = grower.stream.filter(|_| self.backing.may_move_pending_pages());
+        let stream = stream.map(|stream| &**stream);
         let mut runs = Vec::new();
         // What needs no question to the device goes first.
         for _ in 0..3 {

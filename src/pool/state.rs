@@ -39,8 +39,8 @@ pub(crate) struct Blueprint {
 
 impl Blueprint {
     /// That of a private pool on the same provider.
-    pub(crate) fn private(&self) -> Self {
-        let new_strategy = Arc::new(|| Box::new(Fixed::default()) as _);
+    pub(crate) fn private(&self, is_virtual: bool) -> Self {
+        let new_strategy = Arc::new(move || Box::new(Fixed::new(is_virtual)) as _);
         Self { plan: Plan::new(), new_strategy, is_private: true, ..self.clone() }
     }
 }

@@ -9,7 +9,7 @@ use std::{fmt, thread};
 use hashbrown::HashMap;
 
 use super::handle::Handle;
-use super::wire::{Message, Socket, kind, random_number};
+use super::wire::{BATCH, Message, Socket, kind, random_number};
 use crate::error::{Error, ErrorKind};
 use crate::manager::Registry;
 use crate::pool::Hold;
@@ -33,6 +33,33 @@ struct Offer {
     hold: Hold,
     /// The addresses of the pieces that the block touches.
     pieces: Range<usize>,
+}
+
+impl Offer {
+    /// Up to `count` pieces from `address` on; fewer, if descriptors run out.
+    fn pieces(&self, mut address: usize, count: usize) -> Message {
+        let mut message = Message::new(kind::ANSWER, [0; 4]);
+        for done in 0..count.min(BATCH) {
+            match self.hold.piece(address) {
+                Ok(piece) => {
+                    address = piece.addresses.end;
+                    message.add_piece(piece);
+                }
+                Err(error) if done == 0 => {
+                    return Message {
+                        kind: kind::FAILED,
+                        bytes: error.to_string().into(),
+                        ..message
+                    };
+                }
+                Err(_) => break,
+            }
+            if address >= self.pieces.end {
+                break;
+            }
+        }
+        message
+    }
 }
 
 impl Exporter {
@@ -96,7 +123,8 @@ fn spawn(work: impl FnOnce() + Send + 'static) -> Result<(), Error> {
 /// Answers one importer. Its holds end with its socket, however its process ends.
 fn serve(peer: &Socket, server: &Weak<Server>) {
     let mut open: HashMap<u64, Vec<Arc<Offer>>> = HashMap::new();
-    while let Ok(Some(Message { kind, numbers: [export, address, ..], .. })) = peer.receive() {
+    while let Ok(Some(Message { kind, numbers: [export, address, count, _], .. })) = peer.receive()
+    {
         let answer = match kind {
             kind::OPEN => server
                 .upgrade()
@@ -111,24 +139,8 @@ fn serve(peer: &Socket, server: &Weak<Server>) {
                     open.entry(export).or_default().push(offer);
                     Message::new(kind::ANSWER, ends.map(|end| end as u64))
                 }),
-            kind::PIECE => {
-                open.get(&export).map(|offers| match offers[0].hold.piece(address as usize) {
-                    Ok(piece) => {
-                        let numbers =
-                            [piece.addresses.start as u64, piece.addresses.end as u64, 0, 0];
-                        Message {
-                            kind: kind::ANSWER,
-                            numbers,
-                            bytes: piece.bytes,
-                            descriptor: piece.descriptor,
-                        }
-                    }
-                    Err(error) => Message {
-                        kind: kind::FAILED,
-                        bytes: error.to_string().into(),
-                        ..Message::default()
-                    },
-                })
+            kind::PIECES => {
+                open.get(&export).map(|offers| offers[0].pieces(address as usize, count as usize))
             }
             kind::CLOSE => open.remove(&export).map(|mut offers| {
                 offers.pop();

@@ -2,7 +2,7 @@
 
 use crate::error::{Error, ErrorKind};
 
-const FORMAT: &[u8; 8] = b"subpool1";
+const FORMAT: &[u8; 8] = b"subpool2";
 
 /// Both numbers are random, so that a handle that is stale or damaged names nothing.
 #[derive(Clone, Copy)]
@@ -23,6 +23,9 @@ impl Handle {
                     exporter: u64::from_le_bytes(*exporter),
                     export: u64::from_le_bytes(*export),
                 });
+            }
+            ([format, ..], _) if format != FORMAT && format.starts_with(b"subpool") => {
+                "the handle is from another version of subpool".into()
             }
             ([format, ..], _) if format != FORMAT => {
                 "the bytes are no handle of a shared block".into()

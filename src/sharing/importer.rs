@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, Weak};
 use hashbrown::HashMap;
 
 use super::handle::Handle;
-use super::wire::{Message, Socket, kind};
+use super::wire::{BATCH, Message, Socket, kind, lacks_descriptors};
 use crate::contract::sharing::Piece;
 use crate::error::{Error, ErrorKind};
 use crate::manager::SubPoolHandle;
@@ -80,10 +80,10 @@ impl Importer {
 }
 
 impl State {
-    fn ask(&self, kind: u64, export: u64, address: usize) -> Result<Message, Error> {
+    fn ask(&self, kind: u64, export: u64, [address, count]: [usize; 2]) -> Result<Message, Error> {
         let stale =
             |why| Error::new(ErrorKind::InvalidHandle, format!("the handle is stale: {why}"));
-        let sent = self.socket.send(&Message::new(kind, [export, address as u64, 0, 0]));
+        let sent = self.socket.send(&Message::new(kind, [export, address as u64, count as u64, 0]));
         let answer = sent.ok().map(|()| self.socket.receive()).transpose()?.flatten();
         match answer.ok_or_else(|| stale("its exporter has gone"))? {
             answer if answer.kind == kind::ANSWER => Ok(answer),
@@ -96,19 +96,33 @@ impl State {
         }
     }
 
-    /// The piece that starts `rest`, which is cut down to what follows it.
-    fn next_piece(&self, export: u64, rest: &mut Range<usize>) -> Result<Piece, Error> {
-        let Message { numbers: [start, end, ..], bytes, descriptor, .. } =
-            self.ask(kind::PIECE, export, rest.start)?;
-        let addresses = start as usize..end as usize;
-        if addresses.start != rest.start || addresses.is_empty() || addresses.end > rest.end {
-            return Err(Error::new(
-                ErrorKind::Provider,
-                "the exporter's pieces do not fit together",
-            ));
-        }
-        rest.start = addresses.end;
-        Ok(Piece::new(addresses, bytes, descriptor))
+    /// The pieces that fill `addresses`, which are asked for a batch at a time.
+    fn pieces(
+        &self,
+        export: u64,
+        mut addresses: Range<usize>,
+    ) -> impl Iterator<Item = Result<Piece, Error>> {
+        let (mut batch, mut count) = (Vec::new().into_iter(), BATCH);
+        let mut next = move |rest: &mut Range<usize>| {
+            while batch.len() == 0 {
+                match self.ask(kind::PIECES, export, [rest.start, count]) {
+                    Err(error) if count > 1 && lacks_descriptors(&error) => count /= 2,
+                    answer => {
+                        batch = answer?.into_pieces().into_iter();
+                        break;
+                    }
+                }
+            }
+            let fits = |Piece { addresses, .. }: &Piece| {
+                addresses.start == rest.start && !addresses.is_empty() && addresses.end <= rest.end
+            };
+            let misfit =
+                || Error::new(ErrorKind::Provider, "the exporter's pieces do not fit together");
+            let piece = batch.next().filter(fits).ok_or_else(misfit)?;
+            rest.start = piece.addresses.end;
+            Ok(piece)
+        };
+        std::iter::from_fn(move || (!addresses.is_empty()).then(|| next(&mut addresses)))
     }
 }
 
@@ -116,7 +130,7 @@ impl Connection {
     fn open(self: Arc<Self>, export: u64) -> Result<Imported, Error> {
         let mut state = lock(&self.state);
         let [start, end, first, last] =
-            state.ask(kind::OPEN, export, 0)?.numbers.map(|end| end as usize);
+            state.ask(kind::OPEN, export, [0; 2])?.numbers.map(|end| end as usize);
         let (window, pool) = (first..last, self.pool.pool());
         let base = match state.windows.get(&window) {
             _ if ![first, start, end, last].is_sorted() || start == end => {
@@ -124,15 +138,12 @@ impl Connection {
             }
             Some(&(base, _)) => Ok(base),
             None => {
-                let mut rest = window.clone();
-                let mut pieces = std::iter::from_fn(|| {
-                    (!rest.is_empty()).then(|| state.next_piece(export, &mut rest))
-                });
+                let mut pieces = state.pieces(export, window.clone());
                 // SAFETY: the exporter keeps these pieces until it is told that the block is closed.
                 pool.share(|sharing| unsafe { sharing.import(window.len(), &mut pieces) })
             }
         };
-        let base = base.inspect_err(|_| _ = state.ask(kind::CLOSE, export, 0))?;
+        let base = base.inspect_err(|_| _ = state.ask(kind::CLOSE, export, [0; 2]))?;
         state.windows.entry(window.clone()).or_insert((base, 0)).1 += 1;
         drop(state);
         let (ptr, size) = (base.map_addr(|base| base.saturating_add(start - first)), end - start);
@@ -190,7 +201,7 @@ impl Imported {
         let unmap = || pool.share(|sharing| unsafe { sharing.close(base, self.window.len()) });
         let unmapped = if blocks == 1 && !pool.budget().is_abandoned() { unmap() } else { Ok(()) };
         // An exporter that has gone has no hold to end.
-        let _ = state.ask(kind::CLOSE, self.export, 0);
+        let _ = state.ask(kind::CLOSE, self.export, [0; 2]);
         unmapped
     }
 }

@@ -11,14 +11,15 @@ use rustix::net::{
     SocketType,
 };
 
+use crate::contract::sharing::Piece;
 use crate::error::{Error, ErrorKind};
 
 /// What a message is. A request's first number is an export.
 pub(super) mod kind {
     /// Takes a hold. The answer has the addresses of the block, and of the pieces around it.
     pub(in crate::sharing) const OPEN: u64 = 1;
-    /// The answer is the piece at the second number, with its addresses.
-    pub(in crate::sharing) const PIECE: u64 = 2;
+    /// The answer has pieces from the address in the second number on, at most as many as the third.
+    pub(in crate::sharing) const PIECES: u64 = 2;
     pub(in crate::sharing) const CLOSE: u64 = 3;
     pub(in crate::sharing) const ANSWER: u64 = 4;
     pub(in crate::sharing) const STALE: u64 = 5;
@@ -26,21 +27,56 @@ pub(super) mod kind {
     pub(in crate::sharing) const FAILED: u64 = 6;
 }
 
-const MAX_MESSAGE: usize = 1024;
+/// The most pieces in a message. Each has a descriptor, of which a process often has only 1,024.
+pub(super) const BATCH: usize = 64;
 const WORDS: usize = 5;
+/// A piece starts with its addresses, the number of its bytes, and whether it has a descriptor.
+const PIECE_WORDS: usize = 4;
+const MAX_MESSAGE: usize = 8 * WORDS + BATCH * (8 * PIECE_WORDS + Piece::MAX_BYTES);
 
 #[derive(Default)]
 pub(super) struct Message {
     pub(super) kind: u64,
     pub(super) numbers: [u64; WORDS - 1],
     pub(super) bytes: Vec<u8>,
-    pub(super) descriptor: Option<OwnedFd>,
+    pub(super) descriptors: Vec<OwnedFd>,
 }
 
 impl Message {
     pub(super) fn new(kind: u64, numbers: [u64; WORDS - 1]) -> Self {
         Self { kind, numbers, ..Self::default() }
     }
+
+    pub(super) fn add_piece(&mut self, Piece { addresses, bytes, descriptor }: Piece) {
+        let words = [addresses.start, addresses.end, bytes.len(), descriptor.is_some().into()];
+        self.bytes.extend(words.into_iter().flat_map(|word| (word as u64).to_le_bytes()));
+        self.bytes.extend(bytes);
+        self.descriptors.extend(descriptor);
+    }
+
+    /// The pieces that were added, as far as they are whole.
+    pub(super) fn into_pieces(self) -> Vec<Piece> {
+        let (mut rest, mut descriptors) = (&self.bytes[..], self.descriptors.into_iter());
+        let next = || {
+            let (words, after) = split_words::<PIECE_WORDS>(rest)?;
+            let [start, end, length, has_descriptor] = words.map(|word| word as usize);
+            let bytes;
+            (bytes, rest) = after.split_at_checked(length)?;
+            let descriptor = if has_descriptor != 0 { Some(descriptors.next()?) } else { None };
+            Some(Piece::new(start..end, bytes.into(), descriptor))
+        };
+        std::iter::from_fn(next).collect()
+    }
+}
+
+fn split_words<const N: usize>(bytes: &[u8]) -> Option<([u64; N], &[u8])> {
+    let (words, rest) = bytes.split_at_checked(8 * N)?;
+    Some((std::array::from_fn(|index| u64::from_le_bytes(words.as_chunks().0[index])), rest))
+}
+
+/// Whether a message was lost because this process had no room for its descriptors.
+pub(super) fn lacks_descriptors(error: &Error) -> bool {
+    error.kind() == ErrorKind::Io && error.code() == Some(Errno::MFILE.raw_os_error().into())
 }
 
 fn failed(error: Errno) -> Error {
@@ -119,8 +155,8 @@ impl Socket {
             .chain(message.bytes.iter().copied())
             .take(MAX_MESSAGE)
             .collect();
-        let descriptors: Vec<_> = message.descriptor.iter().map(AsFd::as_fd).collect();
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let descriptors: Vec<_> = message.descriptors.iter().map(AsFd::as_fd).collect();
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(BATCH))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         if !descriptors.is_empty() {
             control.push(SendAncillaryMessage::ScmRights(&descriptors));
@@ -135,7 +171,7 @@ impl Socket {
     /// The next message, or `None` once the other end has gone.
     pub(super) fn receive(&self) -> Result<Option<Message>, Error> {
         let (mut bytes, mut space) =
-            ([0; MAX_MESSAGE], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+            (vec![0; MAX_MESSAGE], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(BATCH))]);
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let receive = || {
             net::recvmsg(
@@ -146,21 +182,17 @@ impl Socket {
             )
         };
         let received = retry_on_intr(receive).map_err(failed)?;
-        let descriptor = control.drain().find_map(|part| match part {
-            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
-            _ => None,
-        });
+        let mut descriptors = Vec::new();
+        for part in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(rights) = part {
+                descriptors.extend(rights);
+            }
+        }
         if received.flags.contains(ReturnFlags::CTRUNC) {
             return Err(failed(Errno::MFILE));
         }
-        Ok(bytes[..received.bytes].split_at_checked(8 * WORDS).map(|(words, rest)| {
-            let word = |index: usize| u64::from_le_bytes(words.as_chunks().0[index]);
-            Message {
-                kind: word(0),
-                numbers: [1, 2, 3, 4].map(word),
-                bytes: rest.into(),
-                descriptor,
-            }
+        Ok(split_words::<WORDS>(&bytes[..received.bytes]).map(|([kind, numbers @ ..], rest)| {
+            Message { kind, numbers, bytes: rest.into(), descriptors }
         }))
     }
 }

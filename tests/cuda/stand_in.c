@@ -4,7 +4,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { PAGE = 2 << 20, PAGES = 1 << 16, INVALID = 1, FULL = 2, UNSUPPORTED = 801 };
+enum { PAGE = 2 << 20, PAGES = 1 << 16, INVALID = 1, FULL = 2, UNSUPPORTED = 801, CAPTURED_EVENT = 907 };
 static const uintptr_t BASE = (uintptr_t)1 << 60;
 
 struct properties { unsigned kind, handle_types, location_kind; int device; void *windows; unsigned char compression, rdma; };
@@ -63,6 +63,13 @@ int cuCtxGetCurrent(void **context) { return *context = current, 0; }
 int cuCtxPushCurrent_v2(void *context) { return current = context, 0; }
 int cuCtxPopCurrent_v2(void) { return current = NULL, 0; }
 
+/* Another thread draws the stream into a capture just before a record; one that has ended just after, if this is 2. */
+int stand_in_capture_at_record, stand_in_is_ruined;
+static int is_capturing, is_captured;
+int cuStreamIsCapturing(void *stream, int *status) { return *status = is_capturing, 0; }
+int cuEventRecord(void) { return is_captured = stand_in_capture_at_record, is_capturing = is_captured == 1, 0; }
+int cuEventQuery(void) { return stand_in_is_ruined |= is_capturing, is_captured ? CAPTURED_EVENT : 0; }
+
 #define ANSWER(code, name) int name(void) { return code; }
 ANSWER(0, cuInit) ANSWER(0, cuDeviceGetName) ANSWER(0, cuGetErrorString) ANSWER(0, cuMemAddressFree)
-ANSWER(0, cuDevicePrimaryCtxRelease_v2) ANSWER(0, cuThreadExchangeStreamCaptureMode)
+ANSWER(0, cuDevicePrimaryCtxRelease_v2) ANSWER(0, cuThreadExchangeStreamCaptureMode) ANSWER(0, cuEventCreate)

@@ -5,8 +5,8 @@ use std::fmt::Write;
 use std::process::Command;
 
 use libloading::Library;
-use subpool::providers::cuda::Context;
-use subpool::{Block, DeviceId, ErrorKind, MemoryType};
+use subpool::providers::cuda::{Context, CudaStream};
+use subpool::{Block, DeviceId, ErrorKind, MemoryType, Stream};
 
 use crate::{MIB, builder};
 
@@ -24,7 +24,7 @@ fn run_on_stand_in(test: &str) {
             writeln!(source, "ANSWER(UNSUPPORTED, {name})").unwrap();
         }
     }
-    let folder = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("cuda-stand-in");
+    let folder = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join(test.replace("::", "-"));
     std::fs::create_dir_all(&folder).unwrap();
     std::fs::write(folder.join("driver.c"), source).unwrap();
     let mut build = Command::new("cc");
@@ -41,22 +41,46 @@ fn run_on_stand_in(test: &str) {
     assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");
 }
 
+fn symbol<T: Copy>(name: &str) -> T {
+    // SAFETY: the stand-in has no initialisers, and stays loaded. Callers name its symbols' types.
+    unsafe {
+        let library = Box::leak(Box::new(Library::new("libcuda.so.1").unwrap()));
+        *library.get(format!("stand_in_{name}")).unwrap()
+    }
+}
+
+fn read(name: &str) -> c_int {
+    // SAFETY: only this thread uses the stand-in.
+    unsafe { *symbol::<*mut c_int>(name) }
+}
+
+fn write(name: &str, value: c_int) {
+    // SAFETY: as in `read`.
+    unsafe { *symbol::<*mut c_int>(name) = value }
+}
+
+#[test]
+fn an_event_that_falls_into_a_capture_is_no_fence() {
+    if std::env::var_os(MARK).is_none() {
+        return run_on_stand_in("stand_in::an_event_that_falls_into_a_capture_is_no_fence");
+    }
+    // SAFETY: null is the default stream.
+    let stream =
+        unsafe { CudaStream::wrap(&Context::primary(0).unwrap(), std::ptr::null_mut()) }.unwrap();
+    assert!(stream.record().unwrap().is_complete().unwrap());
+    for capture in [2, 1] {
+        write("capture_at_record", capture);
+        assert_eq!(stream.record().err().map(|error| error.kind()), Some(ErrorKind::Unsupported));
+    }
+    assert_eq!(read("is_ruined"), 0);
+}
+
 #[test]
 fn peers_can_use_pages_whenever_those_were_mapped() {
     if std::env::var_os(MARK).is_none() {
         return run_on_stand_in("stand_in::peers_can_use_pages_whenever_those_were_mapped");
     }
-    // SAFETY: the stand-in has no initialisers, and has these symbols with these types.
-    let library = unsafe { Library::new("libcuda.so.1") }.unwrap();
-    // SAFETY: as above.
-    let variable =
-        |name: &str| unsafe { *library.get::<*mut c_int>(format!("stand_in_{name}")).unwrap() };
-    // SAFETY: as above, and only this thread uses the stand-in.
-    let (read, write) =
-        (|name| unsafe { *variable(name) }, |name, value| unsafe { *variable(name) = value });
-    // SAFETY: as above.
-    let users_of =
-        unsafe { *library.get::<extern "C" fn(*mut u8) -> c_int>("stand_in_users").unwrap() };
+    let users_of: extern "C" fn(*mut u8) -> c_int = symbol("users");
     let users =
         |block: &Block| [0, 2 * MIB].map(|offset| users_of(block.as_ptr().wrapping_add(offset)));
 

@@ -205,3 +205,27 @@ fn the_simulated_device_notices_a_race_through_two_addresses() {
     device.touch(base, 8, Some(&queue.stream)).unwrap();
     device.touch(pointer(base.addr().saturating_add(PAGE)), 8, None).unwrap();
 }
+
+#[test]
+fn a_stream_that_declines_to_record_keeps_its_memory_and_bounded_old_addresses() {
+    let (rig, [own, other]) = (Rig::virtual_arena(), [(); 2].map(|()| Queue::running()));
+    let manager = rig.manager();
+    own.stream.fail(CallKind::Record, usize::MAX, ErrorKind::Unsupported);
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut blocks = [(); 4].map(|()| own.allocate(&manager, PAGE).unwrap());
+    for step in 0..4000 {
+        let size = random.usize(1..=5) * PAGE;
+        let new = own.allocate(&manager, size).unwrap();
+        rig.device.touch(new, size, Some(&own.stream)).unwrap();
+        own.free(&manager, std::mem::replace(&mut blocks[step % 4], new)).unwrap();
+    }
+    let (reserved, moved) = pages(&manager);
+    assert!((1..=17 * reserved).contains(&(moved as usize)), "{moved} moves for {reserved} pages");
+
+    blocks.into_iter().for_each(|ptr| own.free(&manager, ptr).unwrap());
+    other.cycle(&manager, 4 * PAGE);
+    assert_eq!(pages(&manager), (reserved + 4, moved));
+    own.stream.intercept(|_| Ok(()));
+    assert!(manager.close().is_clean());
+    rig.assert_all_returned();
+}

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use subpool::ErrorKind;
-use subpool::testing::{CallKind, check_invariants};
+use subpool::testing::{CallKind, Simulated, check_invariants};
+use subpool::{ErrorKind, PrivateConfig};
 
 use crate::common::*;
 
@@ -146,4 +146,22 @@ fn a_layout_is_restored_over_other_blocks_but_not_over_pending_ones() {
     assert_eq!((private.checkpoint(), manager.stats().used), (checkpoint, 4 * MIB));
     check_invariants(&manager);
     [kept, gone].into_iter().for_each(|ptr| free(&manager, ptr).unwrap());
+}
+
+#[test]
+fn a_private_pool_can_have_its_own_provider_and_separate_regions() {
+    let (rig, own) = (Rig::virtual_arena(), Simulated::new().with_virtual_memory(2 * MIB));
+    let manager = rig.builder().max_size(16 * MIB).build().unwrap();
+    for (is_virtual, regions) in [(true, 1), (false, 3)] {
+        let config = PrivateConfig::default().provider(own.clone()).virtual_memory(is_virtual);
+        let private = manager.private_pool_with(&0, config).unwrap();
+        let _route = private.route_thread();
+        let _blocks = [(); 3].map(|()| manager.allocate(&0, 4 * MIB, 8).unwrap());
+        assert_eq!(
+            (own.regions(), own.bytes_held(), rig.device.bytes_held()),
+            (regions, 12 * MIB, 0)
+        );
+        assert_eq!(kind(manager.allocate(&0, 8 * MIB, 8)), Some(ErrorKind::LimitExceeded));
+    }
+    assert_eq!(own.bytes_held(), 0);
 }

@@ -198,3 +198,51 @@ fn an_export_outlives_its_manager_and_a_failure_holds_nothing() {
     drop(handle);
     rig.assert_all_returned();
 }
+
+#[test]
+fn a_stream_reuses_at_once_a_block_whose_export_has_ended() {
+    let (manager, queue) = (on_host(AnyConfig::default(), true), Queue::stalled());
+    let allocate = || manager.allocate_async(&0, 4 * MIB, 8, &queue.handle).unwrap();
+    let ptr = allocate();
+    // SAFETY: the block is live and ours, and has no Rust value in it.
+    unsafe {
+        drop(Exporter::new().unwrap().export(manager.registry(), ptr).unwrap());
+        manager.free_async(ptr, &queue.handle).unwrap();
+    }
+    assert_eq!(allocate(), ptr);
+}
+
+/// The importer is a process of its own, so that it can be left with few descriptors.
+#[test]
+fn many_pages_open_in_batches_or_with_few_descriptors_to_spare() {
+    const MARK: &str = "SUBPOOL_TEST_SPARE_DESCRIPTORS";
+    const SIZE: usize = 300 * MIB;
+    let manager = on_host(AnyConfig::default(), true);
+    let marks = |start: *mut u8| {
+        (0..SIZE).step_by(MIB).map(move |at| (start.wrapping_add(at).cast::<usize>(), at))
+    };
+    if let Ok(spare) = std::env::var(MARK) {
+        let (mut handle, importer) = (Vec::new(), Importer::new(manager.sub_pool(&0).unwrap()));
+        std::io::stdin().read_to_end(&mut handle).unwrap();
+        let limit = libc::rlimit { rlim_cur: 200, rlim_max: 200 };
+        // SAFETY: it only reads the limit.
+        assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) }, 0);
+        let files: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
+        let _taken: Vec<_> = files.into_iter().skip(spare.parse().unwrap()).collect();
+        let imported = importer.open(&handle).unwrap();
+        // SAFETY: the block is open, and the exporter has written these words.
+        return assert!(marks(imported.as_ptr()).all(|(word, at)| unsafe { word.read() } == at));
+    }
+    let block = manager.allocate(&0, SIZE, 8).unwrap();
+    // SAFETY: the block is ours.
+    marks(block.as_ptr()).for_each(|(word, at)| unsafe { word.write(at) });
+    let handle = export(&Exporter::new().unwrap(), manager.registry(), &block).unwrap();
+    for spare in ["100", "2"] {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.args(["many_pages_open_in_batches"]).env(MARK, spare);
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        child.stdin.take().unwrap().write_all(handle.as_bytes()).unwrap();
+        let output = child.wait_with_output().unwrap();
+        assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");
+    }
+}

@@ -290,3 +290,22 @@ fn many_stalled_streams_settle_in_heaps_of_their_own() {
     assert!(regions.iter().filter(|region| region.extent.size >= GIB).count() <= STREAMS + 1);
     queues.iter().for_each(|queue| queue.stream.resume());
 }
+
+#[test]
+fn reuse_takes_no_new_memory() {
+    for (size, rig) in
+        [64, MIB].into_iter().flat_map(|size| Rig::pooling().map(move |rig| (size, rig)))
+    {
+        let (manager, [own, other]) = (rig.manager(), [(); 2].map(|()| Queue::stalled()));
+        let pool = manager.sub_pool(&0).unwrap();
+        let reuse = |size, queue: &Queue| pool.reuse(size, 8, Some(&queue.handle)).unwrap();
+        assert_eq!((reuse(size, &own), pool.reuse(size, 8, None).unwrap()), (None, None));
+        assert_eq!(rig.device.allocations(), 0);
+
+        let (freed, calls) = (own.cycle(&manager, size), rig.device.allocations());
+        assert_ne!(reuse(size, &other), Some(freed));
+        assert_eq!((reuse(size, &own), reuse(64 * MIB, &own)), (Some(freed), None));
+        assert_eq!(rig.device.allocations(), calls);
+        assert_eq!(kind(pool.reuse(0, 8, None)), Some(ErrorKind::InvalidSize));
+    }
+}

@@ -119,7 +119,8 @@ typedef struct subpool_stream_ops {
   // `SUBPOOL_STREAM_THREAD_BOUND`.
   uint32_t flags;
   // Gives a fence that completes after all the work and the waits so far. It does not wait, and the
-  // fence may outlive the stream.
+  // fence may outlive the stream. `SUBPOOL_UNSUPPORTED` declines for now, and what the stream has freed
+  // stays its own; not when it is synchronised or destroyed, nor with `SUBPOOL_STREAM_THREAD_BOUND`.
   subpool_status (*record)(void *stream, void **fence);
   // Makes later work wait for a fence of this table, on the device, even if the fence is released
   // first. May be null.
@@ -408,6 +409,9 @@ subpool_status subpool_manager_remove(const struct subpool_manager *manager,
 subpool_status subpool_manager_trim(const struct subpool_manager *manager,
                                     size_t keep);
 
+// Writes out what the log has buffered, and returns its first failure.
+subpool_status subpool_manager_flush_log(const struct subpool_manager *manager);
+
 subpool_status subpool_manager_stats(const struct subpool_manager *manager,
                                      struct subpool_stats *out);
 
@@ -446,6 +450,14 @@ subpool_status subpool_pool_create_private(const struct subpool_manager *manager
                                            struct subpool_key key,
                                            struct subpool_pool **out);
 
+// The same with memory from `provider`, unless that is null. With `SUBPOOL_POOL_REGIONS` in `flags`, each
+// growth is a region of its own.
+subpool_status subpool_pool_create_private_with(const struct subpool_manager *manager,
+                                                struct subpool_key key,
+                                                const struct subpool_provider *provider,
+                                                uint32_t flags,
+                                                struct subpool_pool **out);
+
 void subpool_pool_destroy(struct subpool_pool *pool);
 
 // As `subpool_allocate`, without the search for the key.
@@ -454,6 +466,14 @@ subpool_status subpool_pool_allocate(const struct subpool_pool *pool,
                                      size_t align,
                                      const struct subpool_stream *stream,
                                      void **out);
+
+// The same, only from memory that the pool has ready. It gives null where the pool would have to grow or
+// to move pages.
+subpool_status subpool_pool_reuse(const struct subpool_pool *pool,
+                                  size_t size,
+                                  size_t align,
+                                  const struct subpool_stream *stream,
+                                  void **out);
 
 subpool_status subpool_pool_stats(const struct subpool_pool *pool, struct subpool_stats *out);
 
@@ -499,6 +519,12 @@ subpool_status subpool_provider_host(struct subpool_provider **out);
 subpool_status subpool_provider_cuda(uint32_t ordinal,
                                      void *context,
                                      struct subpool_provider **out);
+
+// Names the other CUDA devices that may use the provider's pages, those that are mapped already too. Until
+// then, they are all that can reach it.
+subpool_status subpool_provider_cuda_set_peers(const struct subpool_provider *provider,
+                                               const uint32_t *ordinals,
+                                               size_t count);
 
 // The memory of a Level Zero context, whose handles outlive all of it.
 subpool_status subpool_provider_level_zero(void *driver,

@@ -224,6 +224,12 @@ pub extern "C" fn subpool_manager_trim(manager: Option<&Manager>, keep: usize) -
     })
 }
 
+/// Writes out what the log has buffered, and returns its first failure.
+#[unsafe(no_mangle)]
+pub extern "C" fn subpool_manager_flush_log(manager: Option<&Manager>) -> Status {
+    guard(|| required(manager, "manager")?.0.flush_log())
+}
+
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn subpool_manager_stats(
     manager: Option<&Manager>,

@@ -71,7 +71,8 @@ impl PoolDesc {
         check_flags(self.flags, 2 * SUBPOOL_POOL_LEVEL_ZERO_PAGES - 1)?;
         // SAFETY: the caller's promise.
         let provider = required(unsafe { self.provider.as_ref() }, "provider")?;
-        let mut sub_pool = SubPool::with(self.config(key, usm)?, self.open(provider, key, usm)?);
+        let mut sub_pool =
+            SubPool::with(self.config(key, usm)?, open(provider, key, self.flags, usm)?);
         if let Some(bytes) = given(self.largest_pooled) {
             sub_pool = sub_pool.largest_pooled(bytes);
         }
@@ -105,26 +106,27 @@ impl PoolDesc {
             other => return Err(invalid(format!("the strategy {other} is unknown"))),
         })
     }
+}
 
-    fn open(
-        &self,
-        provider: &Provider,
-        key: Key,
-        usm: Option<&UsmSettings>,
-    ) -> Result<AnyProvider, Error> {
-        let memory_type = key.memory_type()?;
-        Ok(match provider {
-            Provider::Host => {
-                Arc::new(Host::new().with_shared_pages(self.has(SUBPOOL_POOL_SHARED_PAGES)))
-            }
-            Provider::Cuda(context) => Arc::new(context.provider(memory_type)),
-            Provider::LevelZero(context) => {
-                let residency = usm.cloned().unwrap_or_default().residency(memory_type);
-                let provider =
-                    context.provider(memory_type, key.usm()?.device())?.with_residency(residency);
-                Arc::new(provider.with_virtual_memory(self.has(SUBPOOL_POOL_LEVEL_ZERO_PAGES)))
-            }
-            Provider::Callbacks(callbacks) => callbacks.clone().provider(key)?,
-        })
-    }
+/// The provider's memory for `key`, as the `SUBPOOL_POOL_*` in `flags` have it.
+pub(crate) fn open(
+    provider: &Provider,
+    key: Key,
+    flags: u32,
+    usm: Option<&UsmSettings>,
+) -> Result<AnyProvider, Error> {
+    let memory_type = key.memory_type()?;
+    Ok(match provider {
+        Provider::Host => {
+            Arc::new(Host::new().with_shared_pages(flags & SUBPOOL_POOL_SHARED_PAGES != 0))
+        }
+        Provider::Cuda(context) => Arc::new(context.provider(memory_type)),
+        Provider::LevelZero(context) => {
+            let residency = usm.cloned().unwrap_or_default().residency(memory_type);
+            let provider =
+                context.provider(memory_type, key.usm()?.device())?.with_residency(residency);
+            Arc::new(provider.with_virtual_memory(flags & SUBPOOL_POOL_LEVEL_ZERO_PAGES != 0))
+        }
+        Provider::Callbacks(callbacks) => callbacks.clone().provider(key)?,
+    })
 }

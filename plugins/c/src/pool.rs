@@ -4,11 +4,13 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
 use subpool::sharing::Importer;
-use subpool::{Contents, Error, PrivatePool, SubPoolHandle};
+use subpool::{Contents, Error, PrivateConfig, PrivatePool, SubPoolHandle};
 
-use crate::arguments::{create, invalid, required, write_struct};
+use crate::arguments::{check_flags, create, invalid, required, write_struct};
 use crate::key::Key;
 use crate::manager::Manager;
+use crate::mapping::{SUBPOOL_POOL_REGIONS, open};
+use crate::provider::Provider;
 use crate::stats::Stats;
 use crate::status::{Status, end, guard};
 use crate::stream::Stream;
@@ -59,8 +61,29 @@ pub extern "C" fn subpool_pool_create_private(
     key: Key,
     out: Option<&mut MaybeUninit<Box<Pool>>>,
 ) -> Status {
-    let new = |private: PrivatePool| Pool::new(private.sub_pool().clone(), Some(private));
-    guard(|| create(out, || required(manager, "manager")?.0.private_pool(&key).map(new)))
+    subpool_pool_create_private_with(manager, key, None, 0, out)
+}
+
+/// The same with memory from `provider`, unless that is null. With `SUBPOOL_POOL_REGIONS` in `flags`, each
+/// growth is a region of its own.
+#[unsafe(no_mangle)]
+pub extern "C" fn subpool_pool_create_private_with(
+    manager: Option<&Manager>,
+    key: Key,
+    provider: Option<&Provider>,
+    flags: u32,
+    out: Option<&mut MaybeUninit<Box<Pool>>>,
+) -> Status {
+    let new = || {
+        check_flags(flags, SUBPOOL_POOL_REGIONS)?;
+        let mut config = PrivateConfig::default().virtual_memory(flags == 0);
+        if let Some(provider) = provider {
+            config = config.provider(open(provider, key, 0, None)?);
+        }
+        let private = required(manager, "manager")?.0.private_pool_with(&key, config)?;
+        Ok(Pool::new(private.sub_pool().clone(), Some(private)))
+    };
+    guard(|| create(out, new))
 }
 
 #[unsafe(no_mangle)]
@@ -84,6 +107,24 @@ pub extern "C" fn subpool_pool_allocate(
             Some(stream) => handle.allocate_async(size, align, &stream.0),
         };
         out.write(ptr?.as_ptr().cast());
+        Ok(())
+    })
+}
+
+/// The same, only from memory that the pool has ready. It gives null where the pool would have to grow or
+/// to move pages.
+#[unsafe(no_mangle)]
+pub extern "C" fn subpool_pool_reuse(
+    pool: Option<&Pool>,
+    size: usize,
+    align: usize,
+    stream: Option<&Stream>,
+    out: Option<&mut MaybeUninit<*mut c_void>>,
+) -> Status {
+    guard(|| {
+        let (handle, out) = (&required(pool, "pool")?.handle, required(out, "out")?);
+        let ptr = handle.reuse(size, align, stream.map(|stream| &stream.0))?;
+        out.write(ptr.map_or(std::ptr::null_mut(), |ptr| ptr.as_ptr().cast()));
         Ok(())
     })
 }

@@ -4,9 +4,10 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
+use subpool::DeviceId;
 use subpool::providers::{cuda, level_zero};
 
-use crate::arguments::{create, read_struct, slice};
+use crate::arguments::{create, invalid, read_struct, required, slice};
 use crate::callbacks::{Callbacks, ProviderOps};
 use crate::status::{Status, end, guard};
 
@@ -39,6 +40,24 @@ pub unsafe extern "C" fn subpool_provider_cuda(
         false => unsafe { cuda::Context::borrow(context) },
     };
     guard(|| create(out, || open().map(Provider::Cuda)))
+}
+
+/// Names the other CUDA devices that may use the provider's pages, those that are mapped already too. Until
+/// then, they are all that can reach it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn subpool_provider_cuda_set_peers(
+    provider: Option<&Provider>,
+    ordinals: *const u32,
+    count: usize,
+) -> Status {
+    guard(|| {
+        let Provider::Cuda(context) = required(provider, "provider")? else {
+            return Err(invalid("the provider is not CUDA's".into()));
+        };
+        // SAFETY: the caller's promise.
+        let ordinals = unsafe { slice(ordinals, count, "ordinals") }?.iter();
+        context.set_peers(&Vec::from_iter(ordinals.map(|&peer| DeviceId::new(peer.into()))))
+    })
 }
 
 /// The memory of a Level Zero context, whose handles outlive all of it.

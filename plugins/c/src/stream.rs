@@ -26,7 +26,8 @@ pub struct StreamOps {
     /// `SUBPOOL_STREAM_THREAD_BOUND`.
     flags: u32,
     /// Gives a fence that completes after all the work and the waits so far. It does not wait, and the
-    /// fence may outlive the stream.
+    /// fence may outlive the stream. `SUBPOOL_UNSUPPORTED` declines for now, and what the stream has freed
+    /// stays its own; not when it is synchronised or destroyed, nor with `SUBPOOL_STREAM_THREAD_BOUND`.
     record: Option<extern "C" fn(stream: *mut c_void, fence: &mut *mut c_void) -> Status>,
     /// Makes later work wait for a fence of this table, on the device, even if the fence is released
     /// first. May be null.
