@@ -1,4 +1,4 @@
-"""Runs three real jobs on each allocator, and compares their results, time and memory.
+"""Runs four real jobs on each allocator, and compares their results, time and memory.
 
 The models have random weights, so nothing is downloaded. It needs `transformers` and `torchvision`.
 """
@@ -11,17 +11,26 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 
 import torch
 import torchvision
-from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
+from transformers import (
+    BertConfig,
+    BertModel,
+    GPT2Config,
+    GPT2LMHeadModel,
+    LlamaConfig,
+    LlamaForCausalLM,
+)
 
 GIB = 1 << 30
 # Each allocator's arguments for Python, and its PYTORCH_CUDA_ALLOC_CONF.
 ALLOCATORS: dict[str, tuple[list[str], str]] = {
     "default": ([], ""),
     "subpool": (["-m", "subpool_torch"], ""),
+    "subpool-shared": (["-m", "subpool_torch", "--share-between-streams"], ""),
     "expandable": ([], "expandable_segments:True"),
     "cudaMallocAsync": ([], "backend:cudaMallocAsync"),
 }
@@ -100,10 +109,31 @@ def graphs() -> Step:
     return step
 
 
+def serving() -> Step:
+    """BERT, on batches of varying shapes, with a thread and a stream for each of four clients."""
+    with torch.device("cuda"):
+        model = BertModel(BertConfig()).half().eval()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    streams, threads = [torch.cuda.Stream() for _ in range(4)], ThreadPoolExecutor(4)
+    torch.cuda.synchronize()
+
+    def serve(stream: torch.cuda.Stream, batches: list[torch.Tensor]) -> torch.Tensor:
+        with torch.cuda.stream(stream), torch.inference_mode():
+            return torch.stack([model(each.cuda()).pooler_output.sum().cpu() for each in batches])
+
+    def step() -> torch.Tensor:
+        shapes = [[(between(8, 256), between(32, 512)) for _ in range(4)] for _ in streams]
+        batches = [[torch.randint(30_000, shape) for shape in each] for each in shapes]
+        return torch.cat(list(threads.map(serve, streams, batches)))
+
+    return step
+
+
 JOBS: dict[str, tuple[Callable[[], Step], int]] = {
     "training": (training, 200),
     "generation": (generation, 20),
     "graphs": (graphs, 500),
+    "serving": (serving, 20),
 }
 
 

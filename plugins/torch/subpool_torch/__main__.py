@@ -12,6 +12,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m subpool_torch", description=__doc__)
     parser.add_argument("--max-size", type=int, metavar="BYTES", help="the most bytes to reserve")
     parser.add_argument("--log", metavar="FILE", help="record every call, for `subpool replay`")
+    parser.add_argument(
+        "--share-between-streams",
+        action="store_true",
+        help="only if no other library captures graphs",
+    )
     parser.add_argument("--cupy", action="store_true", help="make CuPy use the same pool")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="the script and its arguments")
@@ -21,7 +26,7 @@ def main() -> None:
     if not args.is_module and not os.path.exists(args.program[0]):
         parser.error(f"there is no script {args.program[0]!r}")
     try:
-        pool = start(None, args.max_size, args.log)
+        pool = start(None, args.max_size, args.log, args.share_between_streams)
         if args.cupy:
             pool.share_with_cupy()
     except (RuntimeError, ValueError, ImportError) as error:

@@ -5,10 +5,10 @@ import torch
 
 
 class _Block:
-    """Frees its memory when CuPy drops it, and keeps the stream alive until then."""
+    """Frees its memory when CuPy drops it."""
 
-    def __init__(self, ptr: int, stream: object) -> None:
-        self._ptr, self._stream = ptr, stream
+    def __init__(self, ptr: int) -> None:
+        self._ptr = ptr
         self._free = torch._C._cuda_cudaCachingAllocator_raw_delete
 
     def __del__(self) -> None:
@@ -23,7 +23,7 @@ def _allocate(size: int) -> cupy.cuda.MemoryPointer:
         # CuPy's own code, and its users', catch only this type.
         held = torch.cuda.memory_reserved(device)
         raise cupy.cuda.memory.OutOfMemoryError(size, held) from error
-    memory = cupy.cuda.UnownedMemory(ptr, size, _Block(ptr, stream), device)
+    memory = cupy.cuda.UnownedMemory(ptr, size, _Block(ptr), device)
     return cupy.cuda.MemoryPointer(memory, 0)
 
 

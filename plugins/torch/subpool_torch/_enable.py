@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from . import _settings, _sharing
 from ._pool import Pool
 from ._shim import Shim
 
@@ -28,21 +29,33 @@ _process = _Process()
 
 
 def enable(
-    library: _Path | None = None, *, max_size: int | None = None, log: _Path | None = None
+    library: _Path | None = None,
+    *,
+    max_size: int | None = None,
+    log: _Path | None = None,
+    share_between_streams: bool = False,
 ) -> Pool:
     """Make subpool the allocator of this process. Call it before the first CUDA tensor.
 
     `max_size` caps the reserved bytes over all devices. `log` is a file to record every call in,
     for `subpool replay`. `library` is a `libsubpool_torch.so` to use in place of the package's.
+
+    With `share_between_streams`, memory that one stream has freed can go to another once the whole
+    device has caught up. Use it only if no library but PyTorch captures graphs in this process.
     """
     if _process.has_called_enable and not torch.cuda.is_initialized():
         raise RuntimeError("subpool: it is already enabled")
-    pool = start(library, max_size, log)
+    pool = start(library, max_size, log, share_between_streams)
     _process.has_called_enable = True
     return pool
 
 
-def start(library: _Path | None, max_size: int | None = None, log: _Path | None = None) -> Pool:
+def start(
+    library: _Path | None,
+    max_size: int | None = None,
+    log: _Path | None = None,
+    share_between_streams: bool = False,
+) -> Pool:
     """Enable subpool on behalf of the program."""
     if torch.cuda.is_initialized():
         raise RuntimeError("subpool: CUDA is already in use; call enable() before any CUDA tensor")
@@ -52,8 +65,12 @@ def start(library: _Path | None, max_size: int | None = None, log: _Path | None 
         _process.shim = Shim(None if library is None else Path(library).absolute())
         atexit.register(_process.shim.call, "flush_log")
         _pass_on_to_children(_process.shim.library)
+        _sharing.mark_sent_handles(_process.shim.library)
     path = None if log is None else os.fsencode(log)
-    _process.shim.call("start", ctypes.c_size_t(max_size or 0), path)
+    _process.shim.call(
+        "start", ctypes.c_size_t(max_size or 0), path, ctypes.c_bool(share_between_streams)
+    )
+    _settings.announce(_process.shim.last_settings())
     return Pool(_process.shim)
 
 
@@ -69,7 +86,7 @@ class _Call:
 
 
 def _pass_on_to_children(library: Path) -> None:
-    """Only subpool can open our tensors, so a spawned process enables it before anything else."""
+    """Makes a spawned process enable subpool before anything else."""
     original = multiprocessing.spawn.get_preparation_data
 
     def with_subpool(name: str) -> dict[str, Any]:

@@ -35,13 +35,16 @@ class Pool:
         return dict(zip(_COUNTERS, values, strict=True))
 
     def trim(self, keep: int = 0) -> None:
-        """Release idle memory down to `keep` bytes. It does not wait for the device."""
+        """Wait for the device, and release idle memory down to `keep` bytes."""
         if keep < 0:
             raise ValueError(f"keep is {keep}, which is below zero")
         self._shim.call("trim", ctypes.c_size_t(min(keep, 1 << 63)))
 
     def maintain(self) -> None:
-        """Release memory that has not been needed for ten seconds, and flush the log."""
+        """Wait for the device, release what has not been needed for ten seconds, and flush the log.
+
+        A device that has a graph keeps its memory.
+        """
         self._shim.call("maintain")
         self._shim.call("flush_log")
 

@@ -19,10 +19,16 @@ class Shim:
     """The compiled shim, loaded over a library."""
 
     def __init__(self, library: Path | None) -> None:
-        compiled = _compiled()
-        self.library = library or _packaged_library()
-        if not hasattr(ctypes.CDLL(str(self.library), os.RTLD_GLOBAL), "subpool_manager_extents"):
-            raise RuntimeError(f"subpool: {self.library} is not this version's library; rebuild it")
+        compiled = _compiled_shim()
+        found = library or packaged_library()
+        if found is None:
+            raise RuntimeError(
+                "subpool: this copy of subpool_torch has no library; install it with pip, or pass "
+                "enable() the path of libsubpool_torch.so"
+            )
+        self.library = found
+        if not hasattr(ctypes.CDLL(str(found), os.RTLD_GLOBAL), "subpool_pool_reuse"):
+            raise RuntimeError(f"subpool: {found} is not this version's library; rebuild it")
         self._functions = ctypes.CDLL(str(compiled))
 
     def call(self, name: str, *arguments: object) -> None:
@@ -32,14 +38,15 @@ class Shim:
         if message := function(*arguments):
             raise RuntimeError(message.decode(errors="replace"))
 
+    def last_settings(self) -> str:
+        """What PyTorch's settings for its allocator were last set to."""
+        settings = ctypes.c_char_p()
+        self.call("last_settings", ctypes.byref(settings))
+        return (settings.value or b"").decode()
 
-def _packaged_library() -> Path:
-    if found := next(_PACKAGE.glob("libsubpool*.so"), None):
-        return found
-    raise RuntimeError(
-        "subpool: this copy of subpool_torch has no library; install it with pip, or pass "
-        "enable() the path of libsubpool_torch.so"
-    )
+
+def packaged_library() -> Path | None:
+    return next(_PACKAGE.glob("libsubpool*.so"), None)
 
 
 def _cuda_headers() -> list[Path]:
@@ -55,8 +62,7 @@ def _cuda_headers() -> list[Path]:
     return folders
 
 
-def _compiled() -> Path:
-    """The shim for this PyTorch, from the cache if it is there."""
+def _compiled_shim() -> Path:
     if ".".join(torch.__version__.split(".")[:2]) not in _VERSIONS:
         raise RuntimeError(
             f"subpool: PyTorch {torch.__version__} is not supported; install one from "
@@ -64,32 +70,37 @@ def _compiled() -> Path:
         )
     if torch.version.cuda is None or sys.platform != "linux":
         raise RuntimeError("subpool: install a build of PyTorch for CUDA on Linux")
+    return build(sorted((_PACKAGE / "shim").iterdir()), "torch", "-O2", "-fvisibility=hidden")
+
+
+def build(sources: list[Path], name: str, *flags: str) -> Path:
+    """A library of these sources and headers for this PyTorch, from the cache if it is there."""
     digest = hashlib.sha256(f"{torch.__version__} {torch.version.git_version}".encode())
     digest.update(f"{torch.version.cuda} {torch.compiled_with_cxx11_abi()}".encode())
-    for source in sorted((_PACKAGE / "shim").iterdir()):
+    for source in sources:
         digest.update(source.read_bytes())
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "subpool")
-    path = cache / f"torch-{digest.hexdigest()[:16]}.so"
+    path = cache / f"{name}-{digest.hexdigest()[:16]}.so"
     if not path.exists():
         try:
             cache.mkdir(parents=True, exist_ok=True)
             # Several processes may start at once.
             with tempfile.TemporaryDirectory(dir=cache) as work:
-                _compile(Path(work, path.name)).replace(path)
+                _compile(sources, flags, Path(work, path.name)).replace(path)
         except OSError as error:
             raise RuntimeError(f"subpool: {error}; set XDG_CACHE_HOME to a folder") from error
     return path
 
 
-def _compile(output: Path) -> Path:
+def _compile(sources: list[Path], flags: tuple[str, ...], output: Path) -> Path:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     home = Path(torch.__file__).parent
     command = [
         *compiler,
-        *("-std=c++20", "-O2", "-shared", "-fPIC", "-fvisibility=hidden"),
+        *("-std=c++20", "-shared", "-fPIC", *flags),
         f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}",
         *(f"-isystem{folder}" for folder in [home / "include", *_cuda_headers()]),
-        str(_PACKAGE / "shim" / "entry.cpp"),
+        *(str(source) for source in sources if source.suffix == ".cpp"),
         *(f"-L{home / 'lib'}", "-lc10", "-lc10_cuda", f"-o{output}"),
     ]
     advice = "it needs a C++20 compiler once: install g++ 11 or later, or name one in CXX"

@@ -1,13 +1,27 @@
 """What only subpool offers. It enables itself, so it needs a process of its own."""
 
+import ctypes
 import os
 import tempfile
+import threading
 from pathlib import Path
 
 import pytest
 import subpool_torch
 import torch
-from common import MIB, block, pattern, room_for
+from common import (
+    MIB,
+    PROCESS,
+    block,
+    busy,
+    history,
+    needs_stand_in,
+    pattern,
+    plain_memory,
+    range_of,
+    room_for,
+    stand_in_count,
+)
 
 LOG = Path(tempfile.mkdtemp(), "log.csv")
 pool = subpool_torch.enable(os.environ.get("SUBPOOL_TORCH"), max_size=900 * MIB, log=LOG)
@@ -15,6 +29,92 @@ pool = subpool_torch.enable(os.environ.get("SUBPOOL_TORCH"), max_size=900 * MIB,
 
 def test_it_is_the_backend():
     assert torch.cuda.get_allocator_backend() == "subpool"
+
+
+def test_the_settings_tell_libraries_what_memory_they_get():
+    block(1)
+    assert torch.cuda.memory._snapshot()["allocator_settings"]["expandable_segments"]
+    assert "expandable_segments:True" in os.environ["PYTORCH_CUDA_ALLOC_CONF"]
+    assert os.environ["NCCL_GRAPH_REGISTER"] == "0"
+
+
+@pytest.mark.parametrize("release", [pool.trim, pool.maintain, lambda: (pool.sleep(), pool.wake())])
+def test_releasing_waits_for_the_device(release):
+    reader, tensor = torch.cuda.Stream(), block(64 * MIB)
+    with busy(reader):
+        del tensor
+        release()
+        assert reader.query()
+
+
+def test_maintaining_leaves_a_device_with_a_graph_alone():
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        block(MIB).fill_(1)
+    block(64 * MIB)
+    pool.maintain()
+    assert pool.counters()["pending"] >= 64 * MIB
+
+
+def test_old_addresses_are_bounded():
+    """Each round moves pages, and nothing waits for the device."""
+    before, addresses = pool.counters()["pages_moved"], set()
+    caches = [block(2 * MIB) for _ in range(4)]
+    for step in range(4000):
+        caches[step % 4] = block(2 * MIB * (1 + step * 7919 % 5))
+        addresses.add(caches[step % 4].data_ptr())
+    counters = pool.counters()
+    assert 0 < (counters["pages_moved"] - before) * 2 * MIB <= 17 * counters["reserved"]
+    assert all(map(range_of, addresses))
+
+
+@needs_stand_in
+def test_a_peer_is_let_in_only_when_it_asks():
+    def peers(tensor):
+        return PROCESS.stand_in_peers(ctypes.c_void_p(tensor.data_ptr()))
+
+    earlier = block(4 * MIB)
+    assert peers(earlier) == 0b01
+    block(4 * MIB, "cuda:1").copy_(earlier), earlier.copy_(block(4 * MIB, "cuda:1"))
+    assert peers(earlier) == peers(block(8 * MIB)) == 0b11
+
+
+@needs_stand_in
+def test_a_capture_counts_from_before_the_driver_begins_it():
+    @ctypes.CFUNCTYPE(None)
+    def just_before():
+        thread = threading.Thread(target=lambda: (block(8 * MIB), torch.cuda.empty_cache()))
+        waits.append(stand_in_count("device_waits")), thread.start(), thread.join()
+
+    waits, hook = [], ctypes.c_void_p.in_dll(PROCESS, "stand_in_before_capture")
+    hook.value = ctypes.cast(just_before, ctypes.c_void_p).value
+    try:
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            block(8 * MIB)
+            torch.cuda.empty_cache()
+            assert waits == [stand_in_count("device_waits")]
+    finally:
+        hook.value = None
+
+
+def test_threads_do_not_share_the_per_thread_stream():
+    def allocate():
+        with torch.cuda.stream(torch.cuda.ExternalStream(2)):
+            addresses.append(block(8 * MIB).data_ptr())
+
+    addresses = []
+    allocate(), (thread := threading.Thread(target=allocate)).start(), thread.join(), allocate()
+    assert addresses[0] == addresses[2] != addresses[1]
+
+
+def test_a_shortage_takes_memory_from_other_streams_after_a_wait():
+    side = torch.cuda.Stream()
+    for memory in plain_memory(), torch.cuda.stream(side):
+        with memory:
+            block(600 * MIB)
+        with busy(side):
+            block(600 * MIB)
+            assert side.query()
 
 
 def test_counters_follow_tensors_and_trim_releases():
@@ -66,6 +166,28 @@ def test_sleep_returns_memory_and_wake_restores_it():
     torch.cuda.set_per_process_memory_fraction(1.0, torch.cuda.device_count() - 1)
     pool.wake()
     assert torch.equal(tensor.cpu(), pattern(200 * MIB))
+
+
+def test_nccl_hears_that_a_sleep_changes_a_mem_pools_pages():
+    cache = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(cache):
+        tensor = block(10 * MIB)
+    with history():
+        pool.sleep(cache), pool.wake(cache)
+        trace = torch.cuda.memory._snapshot()["device_traces"][0]
+    actions = [entry["action"] for entry in trace if entry["addr"] == tensor.data_ptr()]
+    assert actions == ["segment_free", "segment_alloc"]
+
+
+def test_a_tensor_outlives_its_pool_in_a_sleep():
+    cache = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(cache):
+        tensor = pattern(8 * MIB).cuda()
+    pool.sleep()
+    del cache
+    torch.cuda.empty_cache()
+    pool.wake()
+    assert torch.equal(tensor.cpu(), pattern(8 * MIB))
 
 
 def test_one_mem_pool_can_sleep_and_forget():

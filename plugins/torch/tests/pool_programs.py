@@ -35,6 +35,14 @@ def test_a_mem_pool_lends_when_memory_is_short():
         assert block(100 * MIB).data_ptr() == ptr
 
 
+def test_a_mem_pool_lends_only_what_it_has():
+    pool = torch.cuda.MemPool(use_on_oom=True)
+    with torch.cuda.use_mem_pool(pool):
+        block(100 * MIB)
+    with room_for(60 * MIB), pytest.raises(torch.OutOfMemoryError):
+        block(140 * MIB)
+
+
 def test_a_mem_pool_with_an_allocator_of_its_own(tmp_path):
     source = """
         int cudaMalloc(void **, unsigned long), cudaFree(void *), live;

@@ -62,3 +62,16 @@ def test_a_bad_log_and_a_second_call_are_refused(tmp_path):
     )
     first, second = result.stdout.splitlines()
     assert "cannot create the log" in first and "already enabled" in second
+
+
+@pytest.mark.parametrize(
+    ("before", "expected"),
+    [
+        ("", "expandable_segments:True"),
+        ("backend:native,max_split_size_mb:64", "max_split_size_mb:64,expandable_segments:True"),
+        ("expandable_segments:False", "expandable_segments:False"),
+    ],
+)
+def test_the_users_settings_are_kept(before, expected):
+    code = "import os, subpool_torch as s; s.enable(); print(os.getenv('PYTORCH_CUDA_ALLOC_CONF'))"
+    assert python("-c", code, PYTORCH_ALLOC_CONF=before).stdout == f"{expected}\n"

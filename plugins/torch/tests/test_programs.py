@@ -10,11 +10,12 @@ import torch
 from subpool_torch._shim import _cuda_headers
 
 HERE = Path(__file__).parent
-ORDINARY = ["memory_programs.py", "pool_programs.py", "model_programs.py"]
+ORDINARY = ["memory_programs.py", "pool_programs.py", "model_programs.py", "guarantee_programs.py"]
 RUNS = {
     "default": ["-m", "pytest", *ORDINARY],
     "subpool": ["-m", "subpool_torch", "-m", "pytest", *ORDINARY],
     "extras": ["-m", "pytest", "extras.py"],
+    "shared_streams": ["-m", "pytest", "shared_streams.py"],
 }
 
 
@@ -29,12 +30,18 @@ def test_on_a_gpu(name):
     run(RUNS[name])
 
 
+def stand_in(folder, *flags):
+    library = folder / "libcuda.so.1"
+    headers = [f"-I{folder}" for folder in _cuda_headers()]
+    command = ["cc", "-O1", "-shared", "-fPIC", f"-Wl,-Bsymbolic,-soname,{library.name}", *flags]
+    subprocess.run([*command, *headers, HERE / "stand_in.c", "-o", library], check=True)
+    return str(library)
+
+
 @pytest.mark.parametrize("name", RUNS)
 def test_on_the_stand_in(name, tmp_path):
-    library = tmp_path / "libcuda.so.1"
-    headers = [f"-I{folder}" for folder in _cuda_headers()]
-    command = ["cc", "-shared", "-fPIC", f"-Wl,-Bsymbolic,-soname,{library.name}", *headers]
-    subprocess.run([*command, HERE / "stand_in.c", "-o", library], check=True)
-    # The stand-in lacks the calls by which PyTorch's own allocator shares memory.
-    chosen = ["-k", "not another_process"] if name == "default" else []
-    run([*RUNS[name], "-m", "not kernels", *chosen], LD_PRELOAD=str(library))
+    run([*RUNS[name], "-m", "not kernels"], LD_PRELOAD=stand_in(tmp_path))
+
+
+def test_on_a_driver_with_no_event_for_the_whole_device(tmp_path):
+    run([*RUNS["shared_streams"], "-k", "older"], LD_PRELOAD=stand_in(tmp_path, "-DOLD_DRIVER"))

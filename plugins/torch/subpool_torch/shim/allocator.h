@@ -2,10 +2,13 @@
 
 #pragma once
 
+#include <list>
+
 #include <c10/core/impl/GPUTrace.h>
 #include <c10/util/env.h>
 
-#include "device.h"
+#include "checkpoint.h"
+#include "idle.h"
 #include "sharing.h"
 
 namespace subpool_torch {
@@ -13,8 +16,9 @@ namespace subpool_torch {
 // A device with its mutex held.
 class Locked {
 public:
-    explicit Locked(Device &device) : device_(device), lock_(device.mutex) {}
+    explicit Locked(Device &device) : device_(device), lock_(device.manager->mutex) {}
     Device *operator->() const { return &device_; }
+    Device &operator*() const { return device_; }
 
 private:
     Device &device_;
@@ -29,20 +33,43 @@ public:
         return *allocator;
     }
 
-    // The manager of all devices, if they are to share one.
-    std::shared_ptr<Manager> shared;
+    // Takes the place of the allocator that PyTorch has.
+    void install(const Options &options) {
+        TORCH_CHECK(!get()->initialized(), "subpool: CUDA is already in use; call enable() before any CUDA tensor");
+        shared_ = options.max_size || options.log ? std::make_shared<Manager>(options) : nullptr;
+        shares_streams_ = options.shares_streams;
+        if (get() != this) replaced_ = get();
+        allocator = this;
+        c10::SetAllocator(c10::kCUDA, this);
+    }
+
+    // The manager of all devices, if they share one.
+    Manager *shared() const { return shared_.get(); }
 
     Locked at(c10::DeviceIndex index) {
         check_index(index);
         if (!devices_[index]) {
             std::lock_guard lock(mutex_);
             if (!devices_[index]) {
-                auto device = std::make_unique<Device>(index, shared);
+                watch_forks();
+                auto manager = shared_ ? shared_ : std::make_shared<Manager>(Options{0, nullptr, shares_streams_});
+                std::lock_guard alone(manager->mutex);
+                auto device = std::make_unique<Device>(index, manager);
                 device->books.history = settings_;
                 devices_[index] = device.release();
             }
         }
         return Locked(*devices_[index]);
+    }
+
+    // Locks the devices that have been used and are `wanted`, and waits for those that are not capturing.
+    template <class Wanted>
+    std::list<Idle> wait_for(Wanted wanted, const Stack &called_by = nullptr) {
+        std::list<Idle> idle;
+        each_used([&](const Locked &device) {
+            if (wanted(*device) && !device->pools.is_capturing()) idle.emplace_back(*device, called_by);
+        });
+        return idle;
     }
 
     // Calls `visit` with each device that has been used. Asking about any other makes no context on it.
@@ -59,17 +86,17 @@ public:
 
     c10::DataPtr allocate(size_t size) override {
         c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
-        return owner_of(size ? allocate_on(size, streams().get(stream)) : nullptr, stream.device_index());
+        return owner_of(size ? allocate_on(size, stream.device_index(), stream) : nullptr, stream.device_index());
     }
 
     void *raw_alloc(size_t size) override { return allocate(size).release_context(); }
 
     void *raw_alloc_with_stream(size_t size, cudaStream_t stream) override {
-        return size ? allocate_on(size, streams().get(c10::cuda::current_device(), stream, !stream)) : nullptr;
+        return size ? allocate_on(size, c10::cuda::current_device(), stream) : nullptr;
     }
 
     void raw_delete(void *ptr) override {
-        if (!ptr) return;
+        if (!ptr || is_forked) return;
         if (const auto *python = c10::impl::GPUTrace::get_trace())
             (*python)->trace_gpu_memory_deallocation(c10::kCUDA, reinterpret_cast<uintptr_t>(ptr));
         if (auto device = device_of(ptr)) {
@@ -87,19 +114,20 @@ public:
 
     void recordStream(const c10::DataPtr &data, c10::cuda::CUDAStream stream) override {
         // A tensor may wrap memory from elsewhere, which is not ours to guard.
-        auto index = device_of(data.get());
-        if (!index) return;
-        Streams::Ref user = streams().get(stream);
-        Locked device = at(*index);
-        auto *found = device->books.find(data.get());
-        if (found && !std::ranges::count(found->second.streams, user)) found->second.streams.push_back(user);
+        if (auto index = device_of(data.get())) at(*index)->record_stream(data.get(), stream);
     }
 
+    // With a `pool`, only that goes, if it has no users.
     void emptyCache(PoolId pool) override {
-        // A private pool's memory has gone with its last user.
-        if (pool != PoolId{0, 0}) return;
+        if (is_forked) return;
         Stack called_by = stack(RecordContext::ALL);
-        each_used([&](const Locked &device) { device->empty_cache(called_by); });
+        auto wanted = [&](Device &device) {
+            return device.pools.has_dead(pool) || (pool == DEFAULT_POOL && device.may_have_cache());
+        };
+        for (Idle &idle : wait_for(wanted, called_by)) {
+            idle.release_dead_pools(pool);
+            if (pool == DEFAULT_POOL) idle.empty_cache();
+        }
     }
 
     void enable(bool is_caching) override { is_caching_ = is_caching; }
@@ -143,7 +171,8 @@ public:
         std::vector<StreamSegmentSize> sizes;
         if_used(index, [&](const Locked &device) {
             for (const Segment &segment : device->books.refresh()) {
-                if (segment.has_pages) sizes.emplace_back(nullptr, segment.is_small, segment.end - segment.address);
+                if (segment.is_expandable)
+                    sizes.emplace_back(segment.stream, segment.is_small, segment.end - segment.address);
             }
         });
         return sizes;
@@ -167,13 +196,11 @@ public:
         at(device)->pools.retain(id, std::move(source));
     }
     void releasePool(c10::DeviceIndex device, PoolId id) override { at(device)->pools.release(id); }
-    int getPoolUseCount(c10::DeviceIndex device, PoolId id) override { return at(device)->pools.get(id)->users; }
+    int getPoolUseCount(c10::DeviceIndex device, PoolId id) override { return at(device)->pools.get(id).users; }
     void setUseOnOOM(c10::DeviceIndex device, PoolId id, bool lends) override {
-        at(device)->pools.get(id)->lends_on_shortage = lends;
+        at(device)->pools.get(id).lends_on_shortage = lends;
     }
-    void setNoSplit(c10::DeviceIndex device, PoolId id) override {
-        at(device)->pools.get(id)->takes_whole_pages = true;
-    }
+    void setNoSplit(c10::DeviceIndex device, PoolId id) override { at(device)->pools.get(id).never_splits = true; }
 
     bool checkPoolLiveAllocations(c10::DeviceIndex device, PoolId id,
                                   const std::unordered_set<void *> &expected) override {
@@ -183,17 +210,14 @@ public:
     }
 
     std::shared_ptr<AllocatorState> getCheckpointState(c10::DeviceIndex device, PoolId id) override {
-        return at(device)->checkpoint(id);
+        return std::make_shared<Checkpoint>(*at(device), id);
     }
 
     CheckpointDelta setCheckpointPoolState(c10::DeviceIndex device, std::shared_ptr<AllocatorState> state) override {
         auto saved = std::dynamic_pointer_cast<Checkpoint>(state);
         TORCH_CHECK(saved, "subpool: the checkpoint is another allocator's");
         Stack called_by = stack(RecordContext::STATE);
-        CheckpointDelta delta{at(device)->restore(*saved, called_by), {}};
-        for (const auto &[address, facts] : saved->blocks)
-            delta.dataptrs_allocd.push_back(owner_of(reinterpret_cast<void *>(address), device));
-        return delta;
+        return saved->restore(*at(device), called_by, raw_deleter());
     }
 
     // Other processes and other devices
@@ -201,21 +225,24 @@ public:
     ShareableHandle shareIpcHandle(void *ptr) override {
         Locked device = holder_of(ptr);
         auto &[address, block] = *device->books.find(ptr);
-        char *base = reinterpret_cast<char *>(address);
-        return {static_cast<char *>(ptr) - base, handle_of(base, block)};
+        bool is_plain = block.part->memory == Memory::PLAIN_REGIONS;
+        char *base =
+            is_plain ? static_cast<char *>(getBaseAllocation(ptr, nullptr)) : reinterpret_cast<char *>(address);
+        return {static_cast<char *>(ptr) - base, is_plain ? native_handle_of(base) : our_handle_of(base, block)};
     }
 
     std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
-        auto pool = at(c10::cuda::current_device())->pools.get({0, 0})->handle;
-        return open_handle(handle, pool.get());
+        if (!handle.starts_with(OUR_HANDLE)) return replaced().getIpcDevPtr(std::move(handle));
+        c10::DeviceIndex index = c10::cuda::current_device();
+        auto pool = at(index)->pools.common();
+        auto [imported, ptr] = open_handle(handle, pool.get());
+        return {ptr,
+                [this, index, imported = std::move(imported)](void *) mutable { close(index, std::move(imported)); }};
     }
 
-    // Pages are open to every peer from the start. This is for the memory of others.
     void enablePeerAccess(c10::DeviceIndex device, c10::DeviceIndex accessed) override {
-        c10::cuda::CUDAGuard guard(device);
-        cudaError_t status = cudaDeviceEnablePeerAccess(accessed, 0);
-        if (status == cudaErrorPeerAccessAlreadyEnabled) (void)cudaGetLastError();
-        else C10_CUDA_CHECK(status);
+        replaced().enablePeerAccess(device, accessed);
+        Pages::of(accessed).let_in(device);
     }
 
     cudaError_t memcpyAsync(void *to, int to_device, const void *from, int from_device, size_t size,
@@ -277,12 +304,13 @@ public:
 
     SnapshotInfo snapshot(PoolId only, bool has_traces) override {
         SnapshotInfo info{};
-        info.config_metadata.expandable_segments = true, info.config_metadata.max_split_size = SIZE_MAX;
+        info.config_metadata.expandable_segments = is_expandable(), info.config_metadata.max_split_size = SIZE_MAX;
+        info.config_metadata.last_allocator_settings = c10::CachingAllocator::getAllocatorSettings();
         info.device_traces.resize(count_);
         each_used([&](const Locked &device) {
             Books &books = device->books;
             for (const Segment &segment : books.refresh()) {
-                if (only == PoolId{0, 0} || only == segment.pool) info.segments.push_back(books.describe(segment));
+                if (only == DEFAULT_POOL || only == segment.pool) info.segments.push_back(books.describe(segment));
             }
             books.trace(TraceEntry::SNAPSHOT, 0, books.stats.active_bytes[0].current, nullptr, only, nullptr);
             if (has_traces)
@@ -317,7 +345,7 @@ public:
         Stack called_by = stack(RecordContext::ALLOC);
         Locked device = holder_of(ptr);
         const auto &[address, block] = *device->books.find(ptr);
-        device->books.trace(TraceEntry::ANNOTATE, address, block.requested, block.streams[0]->native, block.pool->id,
+        device->books.trace(TraceEntry::ANNOTATE, address, block.requested, block.part->stream, block.part->pool,
                             called_by, note);
     }
 #endif
@@ -337,7 +365,7 @@ private:
         subpool_info info{};
         info.struct_size = sizeof info;
         if (subpool_lookup(context(), ptr, &info) || info.is_imported) return {};
-        return info.key.device - 1;
+        return Manager::device_of(info.key);
     }
 
     // The device whose books have a block that contains `ptr`.
@@ -365,17 +393,54 @@ private:
         each_used([&](const Locked &device) { device->books.refresh(), change(device->books.history); });
     }
 
-    void *allocate_on(size_t size, Streams::Ref stream) {
+    // PyTorch's own allocator, which opens its own handles, and lets peers into plain memory.
+    CUDAAllocator &replaced() {
+        std::lock_guard lock(mutex_);
+        if (!replaced_->initialized()) replaced_->init(count_);
+        return *replaced_;
+    }
+
+    // Closes another process's block. Programs drop such a tensor while their kernels still read it.
+    void close(c10::DeviceIndex index, std::shared_ptr<subpool_import> imported) try {
+        // A forked child's socket is its parent's.
+        if (is_forked) return void(new auto(std::move(imported)));
+        if (Locked device = at(index); device->pools.is_capturing()) return device->close_later(std::move(imported));
+        wait_for_device(index);
+    } catch (const c10::Error &error) {
+        TORCH_WARN("subpool: ", error.what_without_backtrace());
+    }
+
+    void *allocate_on(size_t size, c10::DeviceIndex index, cudaStream_t stream) {
         TORCH_CHECK_WITH(OutOfMemoryError, size < size_t(1) << 60,
                          "CUDA out of memory. Tried to allocate more than 1EB memory.");
-        Stack called_by = stack(RecordContext::STATE);
-        void *ptr = is_caching_ && !never_caches_
-                        ? at(stream->device)->allocate(size, stream, called_by, when_.load() >= RecordContext::ALLOC)
-                        : allocate_uncached(size);
-        if (!ptr) fail(size, *stream, called_by);
+        Request request{size, stream, stack(RecordContext::STATE), when_.load() >= RecordContext::ALLOC};
+        void *ptr = is_caching_ && !never_caches_ ? allocate_cached(index, request) : allocate_uncached(size);
         if (const auto *python = c10::impl::GPUTrace::get_trace())
             (*python)->trace_gpu_memory_allocation(c10::kCUDA, reinterpret_cast<uintptr_t>(ptr));
         return ptr;
+    }
+
+    // Tries each way in the order in which PyTorch does.
+    void *allocate_cached(c10::DeviceIndex index, const Request &request) {
+        if (void *ptr = at(index)->reuse(request)) return ptr;
+        collect_sent_tensors();
+        std::optional<Locked> locked(at(index));
+        Device &device = **locked;
+        if (void *ptr = device.allocate(request)) return ptr;
+        if (void *ptr = device.borrow(request)) return ptr;
+
+        std::list<Idle> idle;
+        for (c10::DeviceIndex rival = 0; rival < count_; rival++) {
+            Device *other = devices_[rival];
+            if (!other || other->manager != device.manager || other->pools.is_capturing()) continue;
+            idle.emplace_back(*other, request.stack).hand_over();
+            idle.back().release_dead_pools(DEFAULT_POOL);
+        }
+        device.books.stats.num_alloc_retries++;
+        if (void *ptr = device.allocate(request)) return ptr;
+        std::string cause = subpool_last_error();
+        idle.clear(), locked.reset();
+        fail(index, request, cause);
     }
 
     void *allocate_uncached(size_t size) {
@@ -385,30 +450,33 @@ private:
         return *uncached_.insert(ptr).first;
     }
 
-    [[noreturn]] void fail(size_t size, const Stream &stream, const Stack &called_by) {
-        std::string cause = subpool_last_error();
-        std::optional<Locked> locked(at(stream.device));
-        Device &device = *locked->operator->();
+    [[noreturn]] void fail(c10::DeviceIndex index, const Request &request, const std::string &cause) {
+        const auto &[size, stream, called_by, traces_stack] = request;
+        std::optional<Locked> locked(at(index));
+        Device &device = **locked;
         auto [free, total] = device.memory_info();
         device.books.refresh(called_by);
         device.books.stats.num_ooms++;
-        device.books.trace(TraceEntry::OOM, free, size, stream.native, {0, 0}, called_by);
+        device.books.trace(TraceEntry::OOM, free, size, stream, DEFAULT_POOL, called_by);
         size_t allocated = device.books.stats.allocated_bytes[0].current,
                reserved = device.books.stats.reserved_bytes[0].current;
         size_t allowed = std::min(device.manager->limit(), total);
         // An observer may take a snapshot, and Python's lock.
         locked.reset();
-        c10::reportOutOfMemoryToProfiler(size, allocated, reserved, {c10::kCUDA, stream.device});
+        c10::reportOutOfMemoryToProfiler(size, allocated, reserved, {c10::kCUDA, index});
         auto observers = (std::lock_guard(mutex_), observers_);
-        for (const auto &observer : observers) observer(stream.device, size, allowed, free);
+        for (const auto &observer : observers) observer(index, size, allowed, free);
         TORCH_CHECK_WITH(OutOfMemoryError, false, "CUDA out of memory. Tried to allocate ", format_size(size), ". GPU ",
-                         int(stream.device), " has a total capacity of ", format_size(total), " of which ",
-                         format_size(free), " is free. ", allowed < total ? format_size(allowed) + " allowed; " : "",
+                         int(index), " has a total capacity of ", format_size(total), " of which ", format_size(free),
+                         " is free. ", allowed < total ? format_size(allowed) + " allowed; " : "",
                          format_size(allocated), " is allocated by PyTorch, and ",
                          format_size(reserved - std::min(reserved, allocated)),
                          " is reserved but unallocated. subpool: ", cause);
     }
 
+    std::shared_ptr<Manager> shared_;
+    bool shares_streams_ = false;
+    CUDAAllocator *replaced_ = nullptr;
     std::atomic<int> count_ = 0;
     std::atomic<Device *> devices_[C10_COMPILE_TIME_MAX_GPUS] = {};
     std::atomic<bool> is_caching_ = true;
@@ -416,9 +484,9 @@ private:
     std::atomic<CreateContextFn> gather_ = nullptr;
     std::atomic<RecordContext> when_ = RecordContext::NEVER;
 
-    // For the fields below. No device is locked under it.
+    // For the fields below.
     std::mutex mutex_;
-    // What a device's history starts as.
+    // The history that a new device gets.
     History settings_;
     std::deque<AnnotationEntry> annotations_;
     std::vector<OutOfMemoryObserver> observers_;

@@ -15,26 +15,36 @@ struct Block {
     size_t requested;
     // The request, rounded as PyTorch rounds it.
     size_t size;
-    std::shared_ptr<Pool> pool;
-    // Its own stream, and then those of `record_stream`.
-    c10::SmallVector<Streams::Ref, 2> streams;
+    std::shared_ptr<Part> part;
     Stack stack;
-    std::shared_ptr<subpool_export> exported;
+    // The streams of `record_stream`, and whether there was also one that was being captured.
+    c10::SmallVector<c10::cuda::CUDAStream, 1> users = {};
+    bool has_captured_user = false;
+    // Its tensor has gone, and it waits for those.
+    bool is_freed = false;
+    std::shared_ptr<subpool_export> exported = nullptr;
+};
+
+// What a provider has given a part: memory, or addresses for pages.
+struct Region {
+    size_t end;
+    std::shared_ptr<Part> part;
+    // NCCL registers segments in this order, which must be the same on all ranks.
+    int32_t number;
 };
 
 // A run of addresses with memory behind it.
 struct Segment {
     size_t address, end;
     PoolId pool;
-    bool has_pages, is_small, is_asleep;
+    cudaStream_t stream;
+    int32_t number;
+    bool is_expandable, is_small, is_asleep;
 };
 
 class Books {
 public:
-    Books(c10::DeviceIndex device, Manager &manager, const Pools &pools)
-        : device_(device), manager_(manager), pools_(pools) {
-        stats.max_split_size = -1;
-    }
+    Books(c10::DeviceIndex device, Manager &manager) : device_(device), manager_(manager) { stats.max_split_size = -1; }
 
     DeviceStats stats;
     History history;
@@ -49,19 +59,70 @@ public:
     }
 
     void add(void *ptr, Block block, const Stack &stack) {
-        count(block, &Stat::increase);
-        const Block &added = blocks_.emplace(reinterpret_cast<size_t>(ptr), std::move(block)).first->second;
-        follow_segments(stack);
-        trace(TraceEntry::ALLOC, ptr, added, stack);
+        count_allocated(block, &Stat::increase), count_active(block, &Stat::increase);
+        block.part->blocks++;
+        trace(TraceEntry::ALLOC, ptr, blocks_.emplace(reinterpret_cast<size_t>(ptr), std::move(block)).first->second,
+              stack);
+    }
+
+    // Notes that a block's tensor has gone. It stays active until it is removed.
+    Block &mark_freed(void *ptr, const Stack &stack) {
+        auto found = blocks_.find(reinterpret_cast<size_t>(ptr));
+        TORCH_CHECK(found != blocks_.end() && !found->second.is_freed, "invalid device pointer: ", ptr);
+        Block &block = found->second;
+        block.is_freed = true;
+        count_allocated(block, &Stat::decrease);
+        trace(TraceEntry::FREE_REQUESTED, ptr, block, stack);
+        return block;
     }
 
     Block remove(void *ptr, const Stack &stack) {
-        auto entry = blocks_.extract(reinterpret_cast<size_t>(ptr));
-        TORCH_CHECK(entry, "invalid device pointer: ", ptr);
-        count(entry.mapped(), &Stat::decrease);
-        for (auto action : {TraceEntry::FREE_REQUESTED, TraceEntry::FREE_COMPLETED})
-            trace(action, ptr, entry.mapped(), stack);
-        return std::move(entry.mapped());
+        Block block = std::move(blocks_.extract(reinterpret_cast<size_t>(ptr)).mapped());
+        count_active(block, &Stat::decrease);
+        block.part->blocks--;
+        trace(TraceEntry::FREE_COMPLETED, ptr, block, stack);
+        return block;
+    }
+
+    // Takes note of what `part` has grown by, for the block at `ptr`.
+    void add_growth(void *ptr, const std::shared_ptr<Part> &part, const Stack &stack) {
+        subpool_info info{};
+        info.struct_size = sizeof info;
+        check(subpool_lookup(context(), ptr, &info));
+        size_t start = reinterpret_cast<size_t>(info.region), end = start + info.region_size;
+        const Region *known = region_at(start);
+        if (!known || known->part != part || known->end != end) {
+            // What it overlaps has gone since.
+            auto first = regions_.lower_bound(start);
+            regions_.erase(known && !regions_.count(start) ? std::prev(first) : first, regions_.lower_bound(end));
+            regions_[start] = {end, part, next_number_++};
+            trace_region(TraceEntry::SEGMENT_ALLOC, start, stack);
+        }
+        follow_segments(stack);
+    }
+
+    // Says that the region at `start` is about to be freed, unless that has been said.
+    void end_region(size_t start, const Stack &stack) {
+        if (!regions_.count(start)) return;
+        trace_region(TraceEntry::SEGMENT_FREE, start, stack);
+        regions_.erase(start);
+    }
+
+    // Traces the regions of `part`, whose pages are about to go, or are new.
+    void trace_regions(TraceEntry::Action action, const Part &part) {
+        for (const auto &[start, region] : regions_) {
+            if (region.part.get() == &part) trace_region(action, start, nullptr);
+        }
+    }
+
+    // The start and size of each region of `part` that has no block.
+    std::vector<std::pair<size_t, size_t>> empty_regions(const Part &part) const {
+        std::vector<std::pair<size_t, size_t>> empty;
+        for (const auto &[start, region] : regions_) {
+            if (region.part.get() == &part && !first_block(start, region.end))
+                empty.emplace_back(start, region.end - start);
+        }
+        return empty;
     }
 
     void trace(TraceEntry::Action action, size_t address, size_t size, cudaStream_t stream, PoolId pool,
@@ -85,8 +146,8 @@ public:
         if (changes(now) == changes(seen_)) return segments_;
 
         std::vector<Segment> segments = read_segments();
-        trace_difference(segments_, segments, TraceEntry::SEGMENT_UNMAP, TraceEntry::SEGMENT_FREE, stack);
-        trace_difference(segments, segments_, TraceEntry::SEGMENT_MAP, TraceEntry::SEGMENT_ALLOC, stack);
+        trace_difference(segments_, segments, TraceEntry::SEGMENT_UNMAP, stack);
+        trace_difference(segments, segments_, TraceEntry::SEGMENT_MAP, stack);
         segments_ = std::move(segments);
         count_reserved(now);
         seen_ = now;
@@ -109,8 +170,8 @@ public:
     SegmentInfo describe(const Segment &segment) const {
         SegmentInfo info;
         info.device = device_, info.address = segment.address, info.total_size = segment.end - segment.address;
-        info.is_large = !segment.is_small, info.is_expandable = segment.has_pages,
-        info.owner_private_pool_id = segment.pool;
+        info.is_large = !segment.is_small, info.is_expandable = segment.is_expandable, info.stream = segment.stream;
+        info.owner_private_pool_id = segment.pool, info.registration_counter = segment.number;
         size_t next = segment.address;
         auto idle_until = [&](size_t address) {
             if (address > next) info.blocks.emplace_back().size = address - next;
@@ -120,8 +181,9 @@ public:
             idle_until(address);
             BlockInfo &live = info.blocks.emplace_back();
             live.size = block.size, live.requested_size = block.requested, live.context_when_allocated = block.stack;
-            live.allocated = live.active = true;
-            info.requested_size += block.requested, info.allocated_size += block.size, info.active_size += block.size;
+            live.allocated = !block.is_freed, live.active = true;
+            info.requested_size += block.requested, info.active_size += block.size;
+            info.allocated_size += block.is_freed ? 0 : block.size;
             next = address + block.size;
         }
         idle_until(segment.end);
@@ -133,16 +195,39 @@ private:
     enum { ALL, SMALL, LARGE };
     using Bytes = std::array<size_t, 3>;
 
-    void count(const Block &block, void (Stat::*change)(size_t)) {
-        for (int kind : {ALL, block.size <= LARGEST_SMALL ? SMALL : LARGE}) {
-            (stats.allocation[kind].*change)(1), (stats.active[kind].*change)(1);
-            (stats.allocated_bytes[kind].*change)(block.size), (stats.active_bytes[kind].*change)(block.size);
+    static std::array<int, 2> kinds_of(const Block &block) {
+        return {ALL, block.size <= LARGEST_SMALL ? SMALL : LARGE};
+    }
+
+    void count_allocated(const Block &block, void (Stat::*change)(size_t)) {
+        for (int kind : kinds_of(block))
+            (stats.allocation[kind].*change)(1), (stats.allocated_bytes[kind].*change)(block.size);
+    }
+
+    void count_active(const Block &block, void (Stat::*change)(size_t)) {
+        for (int kind : kinds_of(block)) {
+            (stats.active[kind].*change)(1), (stats.active_bytes[kind].*change)(block.size);
             (stats.requested_bytes[kind].*change)(block.requested);
         }
     }
 
     void trace(TraceEntry::Action action, void *ptr, const Block &block, const Stack &stack) {
-        trace(action, reinterpret_cast<size_t>(ptr), block.requested, block.streams[0]->native, block.pool->id, stack);
+        trace(action, reinterpret_cast<size_t>(ptr), block.requested, block.part->stream, block.part->pool, stack);
+    }
+
+    void trace_region(TraceEntry::Action action, size_t start, const Stack &stack) {
+        const auto &[end, part, number] = regions_.at(start);
+        if (part->memory != Memory::PAGES) trace(action, start, end - start, part->stream, part->pool, stack);
+    }
+
+    const Block *first_block(size_t start, size_t end) const {
+        auto first = blocks_.lower_bound(start);
+        return first != blocks_.end() && first->first < end ? &first->second : nullptr;
+    }
+
+    const Region *region_at(size_t address) const {
+        auto after = regions_.upper_bound(address);
+        return after != regions_.begin() && address < (--after)->second.end ? &after->second : nullptr;
     }
 
     std::vector<Segment> read_segments() const {
@@ -151,32 +236,33 @@ private:
             static_cast<decltype(extents) *>(user)->emplace_back(key, address, address + size);
         };
         check(subpool_manager_extents(manager_.get(), visit, &extents));
-        std::map<uint32_t, const Pool *> numbered;
-        for (const auto &[id, pool] : pools_.all()) numbered[pool->number] = pool.get();
 
         std::vector<Segment> segments;
         for (auto [key, address, end] : extents) {
-            if (key.device != Manager::key(device_, 0).device) continue;
-            auto first = blocks_.lower_bound(address);
-            const Block *block = first != blocks_.end() && first->first < end ? &first->second : nullptr;
-            // A pool that has no users left is known only to its blocks.
-            const Pool *pool = block ? block->pool.get() : numbered[numbered.count(key.access) ? key.access : 0];
-            segments.push_back(
-                {address, end, pool->id, pool->has_pages, block && block->size <= LARGEST_SMALL, pool->is_asleep});
+            if (Manager::device_of(key) != device_) continue;
+            const Block *block = first_block(address, end);
+            Segment segment{address, end, {0, 0}, nullptr, 0, true, block && block->size <= LARGEST_SMALL, false};
+            // A growth that fails can leave pages in a region that has never had a block.
+            if (const Region *region = region_at(address)) {
+                const Part &part = *region->part;
+                segment.pool = part.pool, segment.stream = part.stream, segment.number = region->number;
+                segment.is_expandable = part.memory == Memory::PAGES, segment.is_asleep = part.is_asleep;
+            }
+            segments.push_back(segment);
         }
         std::ranges::sort(segments, {}, &Segment::address);
         return segments;
     }
 
-    // Traces the parts of `these` that are not in `those`.
+    // Traces the pages of `these` that are not in `those`.
     void trace_difference(const std::vector<Segment> &these, const std::vector<Segment> &those,
-                          TraceEntry::Action of_pages, TraceEntry::Action of_region, const Stack &stack) {
+                          TraceEntry::Action action, const Stack &stack) {
         for (const Segment &segment : these) {
+            if (!segment.is_expandable) continue;
             auto other = std::ranges::upper_bound(those, segment.address, {}, &Segment::end);
             for (size_t start = segment.address; start < segment.end; start = (other++)->end) {
                 size_t end = other == those.end() ? segment.end : std::min(other->address, segment.end);
-                if (start < end)
-                    trace(segment.has_pages ? of_pages : of_region, start, end - start, nullptr, segment.pool, stack);
+                if (start < end) trace(action, start, end - start, segment.stream, segment.pool, stack);
                 if (other == those.end()) break;
             }
         }
@@ -222,8 +308,10 @@ private:
 
     const c10::DeviceIndex device_;
     Manager &manager_;
-    const Pools &pools_;
     std::map<size_t, Block> blocks_;
+    // By address. Addresses for pages stay here after they have gone, until they are another's.
+    std::map<size_t, Region> regions_;
+    int32_t next_number_ = 0;
     std::vector<Segment> segments_;
     subpool_stats seen_{};
 };

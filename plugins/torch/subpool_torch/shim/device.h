@@ -3,6 +3,7 @@
 #pragma once
 
 #include "books.h"
+#include "recorded.h"
 
 namespace subpool_torch {
 
@@ -11,29 +12,31 @@ using namespace c10::cuda::CUDACachingAllocator;
 // What PyTorch aligns every block to, and rounds its size to.
 constexpr size_t ALIGN = 512;
 
-struct Checkpoint : AllocatorState {
-    PoolId pool;
-    std::shared_ptr<subpool_checkpoint> handle;
-    // The requested and the rounded size, and the stream, by address.
-    std::map<size_t, std::tuple<size_t, size_t, Streams::Ref>> blocks;
+struct Request {
+    size_t size;
+    cudaStream_t stream;
+    Stack stack;
+    // Whether the trace gets the stack, as well as the block.
+    bool traces_stack;
 };
 
-// Whoever uses one holds its mutex. That is recursive, as making room can free tensors.
+// Whoever uses one holds its manager's mutex.
 class Device {
 public:
-    Device(c10::DeviceIndex index, std::shared_ptr<Manager> shared)
+    Device(c10::DeviceIndex index, std::shared_ptr<Manager> manager)
         : index(index),
-          manager(shared ? shared : std::make_shared<Manager>(0, nullptr)),
-          pools(index, *manager),
-          books(index, *manager, pools) {
+          manager(manager),
+          fences(index),
+          books(index, *manager),
+          pools(index, *manager, fences, [this](void *region) { return before_free(region); }) {
         set_fraction(CUDAAllocatorConfig::per_process_memory_fraction());
     }
 
     const c10::DeviceIndex index;
     const std::shared_ptr<Manager> manager;
-    std::recursive_mutex mutex;
-    Pools pools;
+    Fences fences;
     Books books;
+    Pools pools;
 
     double fraction() const { return fraction_; }
 
@@ -51,107 +54,130 @@ public:
         return info;
     }
 
+    // Null if the pool would have to grow.
+    void *reuse(const Request &request) {
+        collect_recorded(false);
+        return place(pools.for_stream(request.stream), request, false);
+    }
+
     // Null if memory is short, and `subpool_last_error` then says why.
-    void *allocate(size_t requested, const Streams::Ref &stream, const Stack &stack, bool traces_stack) {
-        Block block{requested, 0, pools.for_stream(stream->native), {stream}, stack, nullptr};
+    void *allocate(const Request &request) {
         manager->enforce_limit();
-        void *ptr = place(block);
-        if (!ptr) ptr = make_room_and_place(block);
-        if (!ptr) return nullptr;
-        int64_t size = block.size;
-        books.add(ptr, std::move(block), traces_stack ? stack : nullptr);
-        report(ptr, size);
-        return ptr;
+        return place(pools.for_stream(request.stream), request, true);
     }
 
-    void free(void *ptr, const Stack &stack) {
-        Block block = books.remove(ptr, stack);
-        block.exported.reset();
-        c10::SmallVector<const subpool_stream *, 2> handles;
-        for (const auto &stream : block.streams) handles.push_back(stream->handle.get());
-        subpool_status status = handles.size() == 1
-                                    ? subpool_free(context(), ptr, handles[0])
-                                    : subpool_free_after_streams(context(), ptr, handles.data(), handles.size());
-        // The block is freed all the same, and the caller is a destructor.
-        if (status && subpool_last_driver_code() != cudaErrorCudartUnloading)
-            TORCH_WARN("subpool: ", subpool_last_error());
-        for (auto &stream : block.streams) streams().release(std::move(stream));
-        books.follow_segments(stack);
-        report(ptr, -int64_t(block.size));
-    }
-
-    // Completes the pending frees, unless a capture forbids that.
-    void synchronize() {
-        if (pools.is_capturing()) return;
-        books.stats.num_sync_all_streams++;
-        streams().synchronize(index);
-    }
-
-    void empty_cache(const Stack &stack) {
-        if (manager->stats().pending > 0) synchronize();
-        check(subpool_manager_trim(manager->get(), 0));
-        books.follow_segments(stack);
-    }
-
-    std::shared_ptr<Checkpoint> checkpoint(PoolId id) {
-        auto saved = std::make_shared<Checkpoint>();
-        saved->pool = id;
-        saved->handle = own(subpool_checkpoint_destroy, subpool_checkpoint_create, pools.get(id)->handle.get());
-        for (const auto &[address, block] : blocks_in(id))
-            saved->blocks[address] = {block->requested, block->size, block->streams[0]};
-        return saved;
-    }
-
-    // Returns the blocks that were live. PyTorch takes all of those as freed, and all of the checkpoint's as new.
-    std::vector<void *> restore(const Checkpoint &saved, const Stack &stack) {
-        const auto &pool = pools.get(saved.pool);
-        auto restore = [&] {
-            return subpool_checkpoint_restore(pool->handle.get(), saved.handle.get(), nullptr, nullptr);
-        };
-        // A block that waits for another stream can be in the way.
-        if (restore() != SUBPOOL_OK) synchronize(), check(restore());
-        std::vector<void *> freed;
-        for (const auto &[address, block] : blocks_in(saved.pool))
-            books.remove(freed.emplace_back(reinterpret_cast<void *>(address)), stack);
-        for (const auto &[address, facts] : saved.blocks) {
-            const auto &[requested, size, stream] = facts;
-            books.add(reinterpret_cast<void *>(address), {requested, size, pool, {stream}, stack, nullptr}, stack);
+    // Takes a free block of a `MemPool` that has `use_on_oom`, if there is one.
+    void *borrow(const Request &request) {
+        if (pools.for_stream(request.stream).id != DEFAULT_POOL) return nullptr;
+        for (auto &[id, pool] : pools.all()) {
+            if (!pool.lends_on_shortage || pool.is_asleep) continue;
+            if (void *ptr = place(pool, request, false)) return ptr;
         }
-        return freed;
+        return nullptr;
     }
 
+    void record_stream(void *ptr, c10::cuda::CUDAStream stream) {
+        auto *found = books.find(ptr);
+        if (!found) return;
+        Block &block = found->second;
+        bool is_own = stream.stream() == block.part->stream && stream.device_index() == index;
+        if (is_own || std::ranges::count(block.users, stream)) return;
+        // Such work is the graph's, and is joined to its other streams by the end of the capture.
+        if (pools.is_routing() && is_capturing(stream)) block.has_captured_user = true;
+        else block.users.push_back(stream);
+    }
+
+    // It makes no call to CUDA, unless the block has had `record_stream`.
+    void free(void *ptr, const Stack &stack) {
+        Block &block = books.mark_freed(ptr, stack);
+        block.exported.reset();
+        has_cache_ = true;
+        report(ptr, -int64_t(block.size));
+        try {
+            if (must_wait_for_capture(block)) after_capture_.push_back(ptr);
+            else free_after_users(ptr, stack);
+        } catch (const c10::Error &error) {
+            // The caller is a destructor.
+            TORCH_WARN("subpool: ", error.what_without_backtrace());
+        }
+    }
+
+    // Whether `empty_cache` might release something. PyTorch's does nothing while allocations go to a private pool.
+    bool may_have_cache() { return has_cache_ && !pools.is_routing(); }
+
+    void close_later(std::shared_ptr<subpool_import> imported) { closing_.push_back(std::move(imported)); }
+
+    // The blocks of a private pool whose tensors exist.
     std::map<size_t, const Block *> blocks_in(PoolId id) const {
         std::map<size_t, const Block *> found;
         for (const auto &[address, block] : books.blocks()) {
-            if (block.pool->id == id) found[address] = &block;
+            if (block.part->pool == id && !block.is_freed) found[address] = &block;
         }
         return found;
     }
 
+    // Frees the blocks that other streams have finished with: all of them, if it `waits`.
+    void collect_recorded(bool waits) {
+        if (!after_capture_.empty() && !pools.is_routing()) {
+            for (void *ptr : std::exchange(after_capture_, {})) free_after_users(ptr, nullptr);
+        }
+        recorded_.take_complete(waits, [&](void *ptr) { put_back(ptr, nullptr); });
+    }
+
 private:
-    void *place(Block &block) {
-        size_t step = block.pool->takes_whole_pages ? PAGE : ALIGN;
-        block.size = (block.requested + step - 1) / step * step;
+    friend class Idle;
+
+    void *place(Pool &pool, const Request &request, bool may_grow) {
+        TORCH_CHECK(!pool.is_asleep, "subpool: the pool is asleep; wake it first");
+        std::shared_ptr<Part> part = pools.part(pool, request.stream, may_grow);
+        if (!part) return nullptr;
+        size_t size = pool.never_splits ? whole_segment(*part, request.size) : round_up(request.size, ALIGN);
         void *ptr = nullptr;
-        subpool_status status =
-            subpool_pool_allocate(block.pool->handle.get(), step == PAGE ? block.size : block.requested, ALIGN,
-                                  block.streams[0]->handle.get(), &ptr);
+        subpool_status status = (may_grow ? subpool_pool_allocate : subpool_pool_reuse)(
+            part->handle.get(), pool.never_splits ? size : request.size, ALIGN, part->order.get(), &ptr);
         if (!is_shortage(status)) check(status);
+        if (!ptr) return nullptr;
+        Stack traced = request.traces_stack ? request.stack : nullptr;
+        if (may_grow) books.add_growth(ptr, part, traced);
+        books.add(ptr, {request.size, size, std::move(part), request.stack}, traced);
+        report(ptr, size);
         return ptr;
     }
 
-    void *make_room_and_place(Block &block) {
-        books.stats.num_alloc_retries++;
-        // These free the tensors that other processes have finished with.
-        for (const auto &name : c10::FreeCudaMemoryCallbacksRegistry()->Keys())
-            c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute();
-        synchronize();
-        void *ptr = place(block);
-        if (block.pool->number != 0) return ptr;
-        for (const auto &[id, pool] : pools.all()) {
-            if (!ptr && pool->lends_on_shortage) block.pool = pool, ptr = place(block);
-        }
-        return ptr;
+    static size_t round_up(size_t size, size_t step) { return (size + step - 1) / step * step; }
+
+    // The size of the smallest empty segment that would do, or else of a new one. Symmetric memory has one signal pad
+    // for each segment, so no two blocks may share one.
+    size_t whole_segment(const Part &part, size_t requested) const {
+        size_t least = round_up(requested, PAGE), best = SIZE_MAX;
+        for (auto [start, size] : books.empty_regions(part)) best = size >= least ? std::min(best, size) : best;
+        return best == SIZE_MAX || requested <= LARGEST_SMALL ? least : best;
+    }
+
+    // An event that is recorded in a capture cannot be asked about.
+    bool must_wait_for_capture(const Block &block) {
+        if ((block.users.empty() && !block.has_captured_user) || !pools.is_routing()) return false;
+        return block.has_captured_user || pools.is_capturing() || std::ranges::any_of(block.users, is_capturing);
+    }
+
+    void free_after_users(void *ptr, const Stack &stack) {
+        const auto &users = books.find(ptr)->second.users;
+        if (users.empty()) put_back(ptr, stack);
+        else recorded_.add(ptr, {users.data(), users.size()});
+    }
+
+    // Gives a block back to its own stream.
+    void put_back(void *ptr, const Stack &stack) {
+        std::shared_ptr<Part> part = books.remove(ptr, stack).part;
+        // In a pool that has been released, the library would give the memory back at once.
+        if (!part->handle) in_released_pools_.emplace_back(ptr, std::move(part));
+        else check(subpool_free(context(), ptr, part->order.get()));
+    }
+
+    // Freeing a plain region waits for the device, and may ruin a capture.
+    bool before_free(void *region) {
+        if (fences.is_idle) books.end_region(reinterpret_cast<size_t>(region), nullptr);
+        return fences.is_idle;
     }
 
     // Tells the profiler.
@@ -163,6 +189,15 @@ private:
     }
 
     double fraction_ = 1;
+    // Whether a block has been freed since the cache was last emptied.
+    bool has_cache_ = false;
+    Recorded recorded_;
+    // Freed blocks whose events cannot be recorded yet.
+    std::vector<void *> after_capture_;
+
+    // These two wait for the device.
+    std::vector<std::pair<void *, std::shared_ptr<Part>>> in_released_pools_;
+    std::vector<std::shared_ptr<subpool_import>> closing_;
 };
 
 }  // namespace subpool_torch

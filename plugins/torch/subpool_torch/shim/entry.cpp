@@ -22,24 +22,34 @@ const char *attempt(Call call) {
 
 std::set<Manager *> managers(Allocator &allocator) {
     std::set<Manager *> found;
-    if (allocator.shared) found.insert(allocator.shared.get());
+    if (allocator.shared()) found.insert(allocator.shared());
     allocator.each_used([&](const Locked &device) { found.insert(device->manager.get()); });
     return found;
 }
 
-// Changes the pool `id`, or every pool that can sleep if that is null.
-void set_asleep(Allocator &allocator, const PoolId *id, bool is_asleep, bool keeps_contents) {
+// Waits for the devices that are `wanted`, and lets the library release whatever is not live on them.
+template <class Wanted>
+std::list<Idle> hand_over(Allocator &allocator, Wanted wanted) {
+    collect_sent_tensors();
+    std::list<Idle> all = allocator.wait_for(wanted);
+    for (Idle &idle : all) idle.hand_over(), idle.release_dead_pools(DEFAULT_POOL);
+    return all;
+}
+
+bool refuse_capture(Device &device) {
+    TORCH_CHECK(!device.pools.is_capturing(), "subpool: a graph is being captured");
+    return true;
+}
+
+// Calls `change` with the pool `id` on each device that has it, or with every pool that can sleep if that is null.
+template <class Change>
+void change_pools(std::list<Idle> devices, const PoolId *id, Change change) {
     bool is_found = !id;
-    allocator.each_used([&](const Locked &device) {
-        TORCH_CHECK(!device->pools.is_capturing(), "subpool: a graph is being captured");
-        device->synchronize();
-        for (const auto &[other, pool] : device->pools.all()) {
-            if (id ? other != *id : !pool->has_pages) continue;
-            subpool_pool *handle = pool->handle.get();
-            check(is_asleep ? subpool_pool_sleep(handle, keeps_contents) : subpool_pool_wake(handle));
-            pool->is_asleep = is_asleep, is_found = true;
+    for (Idle &idle : devices) {
+        for (auto &[other, pool] : idle.device.pools.all()) {
+            if (id ? other == *id : !pool.source) change(idle, pool), is_found = true;
         }
-    });
+    }
     TORCH_CHECK(is_found, "subpool: there is no memory pool (", id->first, ", ", id->second, ")");
 }
 
@@ -49,13 +59,14 @@ void set_asleep(Allocator &allocator, const PoolId *id, bool is_asleep, bool kee
 extern "C" {
 
 // There is no maximum size if that is zero, and no log if that is null.
-const char *subpool_torch_start(size_t max_size, const char *log) {
-    return attempt([&](Allocator &ours) {
-        TORCH_CHECK(!get()->initialized(), "subpool: CUDA is already in use; call enable() before any CUDA tensor");
-        ours.shared = max_size || log ? std::make_shared<Manager>(max_size, log) : nullptr;
-        allocator = &ours;
-        c10::SetAllocator(c10::kCUDA, &ours);
-    });
+const char *subpool_torch_start(size_t max_size, const char *log, bool shares_streams) {
+    return attempt([&](Allocator &allocator) { allocator.install({max_size, log, shares_streams}); });
+}
+
+// The text lasts until the thread's next such call.
+const char *subpool_torch_last_settings(const char **settings) {
+    static thread_local std::string text;
+    return attempt([&](Allocator &) { *settings = (text = c10::CachingAllocator::getAllocatorSettings()).c_str(); });
 }
 
 // In the order of `_COUNTERS` in Python.
@@ -77,6 +88,7 @@ const char *subpool_torch_counters(size_t *sums) {
 
 const char *subpool_torch_trim(size_t keep) {
     return attempt([&](Allocator &allocator) {
+        auto idle = hand_over(allocator, [](Device &) { return true; });
         std::set<Manager *> all = managers(allocator);
         for (Manager *manager : all) {
             size_t elsewhere = 0;
@@ -87,21 +99,43 @@ const char *subpool_torch_trim(size_t keep) {
 }
 
 const char *subpool_torch_maintain() {
-    return attempt([](Allocator &) { check(subpool_context_maintain(context())); });
+    return attempt([](Allocator &allocator) {
+        // A graph may have a freed address in it.
+        auto all = hand_over(allocator, [](Device &device) { return !device.pools.has_graphs(); });
+        auto set_thresholds = [&](size_t bytes) {
+            for (Idle &idle : all) subpool_manager_set_release_threshold(idle.device.manager->get(), bytes);
+        };
+        set_thresholds(0);
+        subpool_status status = subpool_context_maintain(context());
+        set_thresholds(SIZE_MAX);
+        check(status);
+    });
 }
 
 const char *subpool_torch_flush_log() {
     return attempt([](Allocator &allocator) {
-        if (allocator.shared) check(subpool_manager_trim(allocator.shared->get(), SIZE_MAX));
+        if (allocator.shared() && !is_forked) check(subpool_manager_flush_log(allocator.shared()->get()));
     });
 }
 
 const char *subpool_torch_sleep(const PoolId *id, bool keeps_contents) {
-    return attempt([&](Allocator &allocator) { set_asleep(allocator, id, true, keeps_contents); });
+    return attempt([&](Allocator &allocator) {
+        std::list<Idle> all = hand_over(allocator, refuse_capture);
+        if (!id) std::ranges::for_each(all, &Idle::empty_cache);
+        change_pools(std::move(all), id, [&](Idle &idle, Pool &pool) { idle.sleep(pool, keeps_contents); });
+    });
 }
 
 const char *subpool_torch_wake(const PoolId *id) {
-    return attempt([&](Allocator &allocator) { set_asleep(allocator, id, false, false); });
+    return attempt([&](Allocator &allocator) {
+        auto wake = [](Idle &idle, Pool &pool) { idle.wake(pool); };
+        try {
+            change_pools(allocator.wait_for(refuse_capture), id, wake);
+        } catch (const c10::Error &) {
+            // Only a shortage may take freed memory from its stream.
+            change_pools(hand_over(allocator, refuse_capture), id, wake);
+        }
+    });
 }
 }
 #pragma GCC visibility pop

@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include <pthread.h>
+
 #include <memory>
 
 #include <c10/util/Exception.h>
@@ -32,6 +34,14 @@ inline subpool_context *context() {
         return made;
     }();
     return context;
+}
+
+// Whether the devices were in use before a fork made this process. CUDA does not work in it, and it must leave its
+// parent's memory alone, but its garbage collector still frees the tensors that it has inherited.
+inline bool is_forked = false;
+
+inline void watch_forks() {
+    [[maybe_unused]] static int once = pthread_atfork(nullptr, nullptr, [] { is_forked = true; });
 }
 
 }  // namespace subpool_torch
