@@ -47,9 +47,9 @@ pub use contract::strategy::Strategy;
 pub use contract::stream::{Fence, Stream};
 pub use error::{Error, ErrorKind, Shortage};
 pub use manager::{
-    Block, Builder, Checkpoint, Extent, Key, Leak, Lookup, ManagerId, PoolAllocator, PoolManager,
-    PrivateConfig, PrivatePool, RegionSnapshot, Registry, Report, Restored, Route, SubPool,
-    SubPoolHandle, SubPoolSnapshot,
+    Block, Builder, Checkpoint, Extent, IdleRelease, Key, Leak, Lookup, ManagerId, PoolAllocator,
+    PoolManager, PrivateConfig, PrivatePool, RegionSnapshot, Registry, Report, Restored, Route,
+    SubPool, SubPoolHandle, SubPoolSnapshot,
 };
 pub use map::Tag;
 pub use order::{StreamHandle, StreamId};

@@ -100,11 +100,14 @@ unsafe impl Provider for Cuda {
     fn capabilities(&self) -> Capabilities {
         let device = &self.context.0.device;
         let capabilities = Capabilities::new(self.memory_type).with_granularity(HOST_GRANULARITY);
+        // A release at a moment of our choosing could spoil another library's capture.
+        let capabilities = capabilities.with_background_calls(false);
         match self.memory_type {
             MemoryType::Host => capabilities.with_cpu_access(true),
             MemoryType::Shared => capabilities
                 .with_device(self.context.device())
-                .with_cpu_access(device.shares_managed),
+                .with_cpu_access(device.shares_managed)
+                .with_concurrent_access(device.shares_managed),
             MemoryType::Device => {
                 let pages = self.pages.as_ref().map(|pages| pages.size);
                 capabilities

@@ -119,18 +119,30 @@ impl State {
         if let Some(ref file) = self.file {
             return Ok(file);
         }
+        let flags = libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING;
         // SAFETY: the name ends in a zero.
-        let descriptor = unsafe { libc::memfd_create(c"subpool".as_ptr(), libc::MFD_CLOEXEC) };
+        let descriptor = unsafe { libc::memfd_create(c"subpool".as_ptr(), flags) };
         if descriptor < 0 {
             return Err(last_error("memfd_create"));
         }
         // SAFETY: the descriptor is new, and nobody else has it.
-        Ok(self.file.insert(unsafe { File::from_raw_fd(descriptor) }))
+        let file = unsafe { File::from_raw_fd(descriptor) };
+        // An importer gets the descriptor. It must not cut the file short, nor seal it against us.
+        let seals = libc::F_SEAL_SHRINK | libc::F_SEAL_SEAL;
+        // SAFETY: the file is open, and the call takes no pointer.
+        if unsafe { libc::fcntl(descriptor, libc::F_ADD_SEALS, seals) } != 0 {
+            return Err(last_error("fcntl"));
+        }
+        Ok(self.file.insert(file))
     }
 
     fn reach(&mut self, len: usize) -> Result<(), Error> {
         if len > self.len {
-            self.file()?.set_len(len as u64).map_err(|error| failure("ftruncate", &error))?;
+            let file = self.file()?;
+            // An importer may have made it longer.
+            if !file.metadata().is_ok_and(|now| now.len() >= len as u64) {
+                file.set_len(len as u64).map_err(|error| failure("ftruncate", &error))?;
+            }
             self.len = len;
         }
         Ok(())

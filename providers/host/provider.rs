@@ -2,11 +2,11 @@
 
 use std::ptr::{NonNull, null_mut};
 
-use libc::{MAP_FIXED, PROT_NONE, PROT_READ, PROT_WRITE, c_int};
+use libc::{PROT_NONE, PROT_READ, PROT_WRITE, c_int};
 
 #[cfg(target_os = "linux")]
 use super::file::MemoryFile;
-use super::system::{last_error, mmap, munmap, system_page_size};
+use super::system::{discard, last_error, mmap, munmap, system_page_size};
 use crate::{Capabilities, Error, ErrorKind, MemoryType, Provider, RegionRequest, VirtualMemory};
 
 const HUGE_PAGE: usize = 2 << 20;
@@ -142,7 +142,14 @@ unsafe impl Provider for Host {
     }
 
     fn reserve(&self, request: RegionRequest) -> Result<NonNull<u8>, Error> {
-        self.map_aligned(request, PROT_NONE)
+        let base = self.map_aligned(request, PROT_NONE)?;
+        // Linux would otherwise fill the gaps that `unmap` leaves, to make huge pages of them.
+        #[cfg(all(target_os = "linux", not(miri)))]
+        if !self.huge_pages {
+            // SAFETY: the advice changes no contents. A kernel without huge pages refuses it.
+            unsafe { libc::madvise(base.as_ptr().cast(), request.size(), libc::MADV_NOHUGEPAGE) };
+        }
+        Ok(base)
     }
 
     unsafe fn unreserve(&self, base: NonNull<u8>, request: RegionRequest) -> Result<(), Error> {
@@ -170,9 +177,8 @@ unsafe impl Provider for Host {
             // SAFETY: this is one whole mapping, and is unused.
             return unsafe { file.detach(start) };
         }
-        // SAFETY: the pages are ours and unused. Mapping over them drops their contents, and
-        // leaves no gap that another mapping could take.
-        unsafe { mmap(start.as_ptr(), size, PROT_NONE, MAP_FIXED) }.map(drop)
+        // SAFETY: the pages are ours and unused.
+        unsafe { discard(start, size) }
     }
 
     fn unmaps_any_pages(&self) -> bool {

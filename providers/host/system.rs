@@ -41,6 +41,23 @@ pub(super) unsafe fn munmap(start: NonNull<u8>, size: usize) -> Result<(), Error
     }
 }
 
+/// Gives back the memory of anonymous pages, which then read as zero. They keep their protection:
+/// a change of it would split the mapping, and Linux allows a process only so many.
+///
+/// # Safety
+///
+/// The caller owns the pages, and nothing uses them.
+pub(super) unsafe fn discard(start: NonNull<u8>, size: usize) -> Result<(), Error> {
+    // SAFETY: the caller vouches for the pages.
+    #[cfg(all(target_os = "linux", not(miri)))]
+    if unsafe { libc::madvise(start.as_ptr().cast(), size, libc::MADV_DONTNEED) } == 0 {
+        return Ok(());
+    }
+    // Elsewhere that advice keeps the contents, and Linux refuses it for locked pages.
+    // SAFETY: as above. Mapping over them leaves no gap that another mapping could take.
+    unsafe { mmap(start.as_ptr(), size, libc::PROT_NONE, libc::MAP_FIXED) }.map(drop)
+}
+
 pub(super) fn last_error(call: &str) -> Error {
     failure(call, &io::Error::last_os_error())
 }

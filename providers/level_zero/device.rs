@@ -16,6 +16,8 @@ pub struct Device {
     max_allocation: usize,
     /// How many memories it has, for an ordinal to pick from.
     pub(super) memories: usize,
+    /// Whether the CPU may use a shared allocation while a kernel does.
+    pub(super) has_concurrent_access: bool,
     /// The ordinal of the engines that run kernels and fills.
     pub(super) compute_group: u32,
 }
@@ -28,6 +30,9 @@ impl Device {
         let mut properties = ze_device_properties_t::default();
         // SAFETY: the caller vouches for the handle, and the structure is initialised.
         unsafe { call!(loader, zeDeviceGetProperties(handle, &mut properties)) }?;
+        let mut access = ze_device_memory_access_properties_t::default();
+        // SAFETY: likewise. A driver that will not say leaves the flags clear.
+        let _ = unsafe { loader.zeDeviceGetMemoryAccessProperties(handle, &mut access) };
         // SAFETY: likewise, and `enumerate` passes an array of the length that it says.
         let memories = enumerate(Default::default(), |count, array| unsafe {
             call!(loader, zeDeviceGetMemoryProperties(handle, count, array))
@@ -48,6 +53,9 @@ impl Device {
             total_memory: sizes.fold(0, usize::saturating_add),
             max_allocation: bytes(properties.maxMemAllocSize),
             memories: memories.len(),
+            has_concurrent_access: access.sharedSingleDeviceAllocCapabilities
+                & ZE_MEMORY_ACCESS_CAP_FLAG_CONCURRENT
+                != 0,
             compute_group: compute.map_or(0, |(ordinal, _)| ordinal),
         })
     }

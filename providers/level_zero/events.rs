@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use level_zero_sys::*;
 
 use super::native::{Handle, Native, call, check, create, is_device_lost};
-use crate::sync::lock_std as lock;
+use crate::sync::{Chore, lock_std as lock};
 use crate::{Error, ErrorKind};
 
 const EVENTS_PER_POOL: u32 = 32;
@@ -121,7 +121,7 @@ impl Events {
 
     /// Lets go of what the device no longer needs.
     pub(super) fn release_held(&self) {
-        self.release(&mut lock(&self.state));
+        lock(&self.state).release_held(&self.native);
     }
 
     fn take(&self) -> Result<Handle, Error> {
@@ -130,22 +130,13 @@ impl Events {
             if let Some(handle) = state.ready.pop() {
                 return Ok(handle);
             }
-            self.release(&mut state);
+            state.release_held(&self.native);
             self.recycle(&mut state);
             // A sweep asks about every event in use, so get enough to pay for the next one.
             while state.ready.len() <= state.in_use.len() / 2 {
                 if let Err(error) = self.grow(&mut state) {
                     return state.ready.pop().ok_or(error);
                 }
-            }
-        }
-    }
-
-    fn release(&self, state: &mut State) {
-        for (held, _) in state.held.extract_if(.., |(_, end)| end.is_over()) {
-            if let Held::List(list) = held {
-                // SAFETY: the list's owner has gone, and its last command has run.
-                unsafe { self.native.loader.zeCommandListDestroy(list.0) };
             }
         }
     }
@@ -195,23 +186,45 @@ impl Events {
     }
 }
 
+impl State {
+    /// Lets go of what the device no longer needs.
+    fn release_held(&mut self, native: &Native) {
+        for (held, _) in self.held.extract_if(.., |(_, end)| end.is_over()) {
+            if let Held::List(list) = held {
+                // SAFETY: the list's owner has gone, and its last command has run.
+                unsafe { native.loader.zeCommandListDestroy(list.0) };
+            }
+        }
+    }
+
+    /// Destroys everything, unless the device will still write to an event.
+    fn try_destroy(&mut self, native: &Native) -> bool {
+        self.release_held(native);
+        if !self.in_use.iter_mut().all(|event| Arc::get_mut(event).is_some_and(|e| e.is_over())) {
+            return false;
+        }
+        for event in &self.all {
+            // SAFETY: nothing has a use for any event.
+            unsafe { native.loader.zeEventDestroy(event.0) };
+        }
+        for pool in &self.pools {
+            // SAFETY: its events are gone.
+            unsafe { native.loader.zeEventPoolDestroy(pool.0) };
+        }
+        true
+    }
+}
+
 impl Drop for Events {
     fn drop(&mut self) {
-        let mut state = mem::take(&mut *lock(&self.state));
-        self.release(&mut state);
-        if !state.in_use.iter_mut().all(|event| Arc::get_mut(event).is_some_and(|e| e.is_over())) {
-            // The device will still write to an event, and a drop must not wait. So the events
-            // stay for good, and the context with them.
-            mem::forget(self.native.clone());
+        let (mut state, native) = (mem::take(&mut *lock(&self.state)), self.native.clone());
+        if state.try_destroy(&native) {
             return;
         }
-        for event in state.all {
-            // SAFETY: nothing has a use for any event.
-            unsafe { self.native.loader.zeEventDestroy(event.0) };
-        }
-        for pool in state.pools {
-            // SAFETY: its events are gone.
-            unsafe { self.native.loader.zeEventPoolDestroy(pool.0) };
+        // A drop must not wait, so the background thread does. The owner of a borrowed context may
+        // destroy it at any time from now on, and our events with it.
+        if native.owned {
+            Chore::start(move || !state.try_destroy(&native));
         }
     }
 }

@@ -17,17 +17,17 @@ use crate::{
 
 const HOST_GRANULARITY: usize = 4 << 10;
 const DEVICE_GRANULARITY: usize = 64 << 10;
+/// The device compresses memory in these units, so two blocks in one would spoil each other.
+const HOST_UNIT: usize = 256;
+const DEVICE_UNIT: usize = 512;
 
 /// Provides one type of Level Zero memory. [`Context::provider`] makes it.
 ///
 /// The [module](crate::providers::level_zero) shows how to get one for a device.
 ///
 /// Regions are aligned to at most 64 KiB, since drivers get more wrong; a manager serves larger
-/// alignments from a longer region. Sizes may pass [`Device::max_allocation`].
-///
-/// Shared blocks share regions. On a device without concurrent access to shared memory, whoever
-/// launches a kernel on one must keep the CPU off that sub-pool's other blocks meanwhile, or turn
-/// pooling off, as Unified Runtime's defaults do.
+/// alignments from a longer region. Sizes may pass [`Device::max_allocation`], and such a block has
+/// its region to itself. So has each shared block, unless the device has concurrent access to them.
 #[derive(Clone, Debug)]
 pub struct LevelZero {
     pub(super) context: Context,
@@ -95,14 +95,18 @@ impl LevelZero {
         self
     }
 
-    /// Says whether to offer virtual memory where it works. Off by default, as Intel's driver
-    /// keeps every page of a range in use for as long as work on any block in it runs. Turn it on
-    /// only if the device is idle whenever a manager may move or release pages: see the manual.
+    /// Says whether to offer virtual memory where it works. Off by default.
     ///
     /// It is for device memory only. Pages have no ordinal and no free policy, so it is not offered
     /// once either is set.
+    ///
+    /// # Safety
+    ///
+    /// Intel's driver uses every page of a range for as long as work on any block in it runs. So if
+    /// `wanted`, no work that uses a sub-pool of this provider is in flight whenever that may move or
+    /// release pages: in any allocation, free, `trim`, `maintain` or `sleep` of its registry.
     #[must_use]
-    pub fn with_virtual_memory(mut self, wanted: bool) -> Self {
+    pub unsafe fn with_virtual_memory(mut self, wanted: bool) -> Self {
         self.virtual_memory = wanted;
         self
     }
@@ -114,6 +118,11 @@ impl LevelZero {
     /// The memory's own device or, if it has none, all of them.
     pub(super) fn devices(&self) -> &[Device] {
         self.device().map_or(self.context.devices(), std::slice::from_ref)
+    }
+
+    /// The most that all of those devices allocate at once, unless the limit is lifted.
+    fn usual_limit(&self) -> usize {
+        self.devices().iter().map(Device::max_allocation).min().unwrap_or(0)
     }
 
     fn check_settings(&self) -> Result<(), Error> {
@@ -187,6 +196,14 @@ unsafe impl Provider for LevelZero {
         let mut capabilities = Capabilities::new(self.memory_type)
             .with_granularity(if is_host { HOST_GRANULARITY } else { DEVICE_GRANULARITY })
             .with_max_align(MAX_ALIGN)
+            // A borrowed context can go at any time, and pages may go only when their user says.
+            .with_background_calls(self.context.native().owned && !self.virtual_memory)
+            .with_smallest_class(if is_host { HOST_UNIT } else { DEVICE_UNIT })
+            // Older devices cut a pointer's offset in its allocation to 32 bits.
+            .with_largest_shared_region(self.usual_limit())
+            .with_concurrent_access(
+                self.devices().iter().all(|device| device.has_concurrent_access),
+            )
             .with_cpu_access(self.memory_type != MemoryType::Device);
         let Some(device) = self.device() else { return capabilities };
 
@@ -206,7 +223,7 @@ unsafe impl Provider for LevelZero {
             memory_type: self.memory_type,
             device: self.device().map(|device| device.handle),
             ordinal: self.ordinal,
-            usual_limit: self.devices().iter().map(Device::max_allocation).min().unwrap_or(0),
+            usual_limit: self.usual_limit(),
         };
         let base = regions::allocate(self.context.native(), &source, request)?;
         // SAFETY: the region is new, and nobody else has seen it.

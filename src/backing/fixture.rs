@@ -26,7 +26,7 @@ impl Backing {
     pub(crate) fn lone_slab(&self, block_size: usize, blocks: usize) -> crate::map::SpanRef {
         use crate::contract::span::{RegionId, Span};
 
-        let held = self.get_region(block_size * blocks, 1, None).unwrap();
+        let held = self.get_region(self.request_for(block_size * blocks, 1), 1, None).unwrap();
         let (record, span) =
             (self.map.records.take(blocks), Span::new(RegionId(0), 0, held.size()));
         let (region, cut) = ((held.base, held.size()), Some((block_size, blocks)));

@@ -21,10 +21,12 @@ impl Backing {
         let bounds = [2 * self.account().reserved(), budget.max_size() / 8, budget.room() / 4];
         let bound = bounds.into_iter().fold(self.capabilities.max_size(), usize::min);
         let mut size = growth.preferred.clamp(minimum, MAX_SIZE);
-        while size > bound.max(minimum) {
+        while size > minimum && (size > bound || !self.may_share(size, PAGE)) {
             size = (size / 2 / minimum).max(1) * minimum;
         }
+        let step = self.capabilities.granularity();
         let largest = self.capabilities.max_size().min(MAX_SIZE) / PAGE * PAGE;
+        let largest = largest.min(self.capabilities.largest_shared_region() / step * step);
         let smallest = if growth.fills_any_size { budget.settings.smallest_region } else { 0 };
         size.max(smallest.min(largest - largest.min(self.padding_for(PAGE))))
     }
@@ -43,14 +45,30 @@ impl Backing {
         RegionRequest::new(padded.next_multiple_of(self.capabilities.granularity()), honoured)
     }
 
-    /// Gets a region with room for `size` bytes at `align`.
+    /// Whether other blocks may use the region that `size` bytes at `align` need.
+    pub(crate) fn may_share(&self, size: usize, align: usize) -> bool {
+        self.request_for(size, align).size() <= self.capabilities.largest_shared_region()
+    }
+
+    /// The size of a block that is not pooled, and the region to ask for.
+    #[inline]
+    pub(crate) fn request_alone(&self, size: usize, align: usize) -> (usize, RegionRequest) {
+        let pages = size.next_multiple_of(PAGE);
+        let rounded = self.request_for(pages, align);
+        if self.capabilities.exact_sizes() {
+            (size, RegionRequest::new(size + self.padding_for(align), rounded.align()))
+        } else {
+            (pages, rounded)
+        }
+    }
+
+    /// Gets a region whose usable bytes start at `align`.
     pub(crate) fn get_region(
         &self,
-        size: usize,
+        request: RegionRequest,
         align: usize,
         turn: Option<&Turn<'_>>,
     ) -> Result<HeldRegion, Error> {
-        let request = self.request_for(size, align);
         self.check_size(request.size())?;
         self.budget().charge(request.size(), turn)?;
         let base = self.driver.call(|provider| provider.allocate(request));

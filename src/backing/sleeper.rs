@@ -66,7 +66,8 @@ impl Sleeper {
     /// What a provider can do behind a sleeper. `None` if it has no virtual memory.
     pub(crate) fn capabilities_of(inner: &Capabilities) -> Option<Capabilities> {
         let page_size = inner.virtual_memory()?.page_size();
-        Some(inner.clone().with_granularity(page_size).with_max_align(page_size))
+        let in_pages = inner.clone().with_granularity(page_size).with_max_align(page_size);
+        Some(in_pages.with_exact_sizes(false))
     }
 
     pub(crate) fn new(inner: Arc<dyn Provider>, capabilities: &Capabilities) -> Option<Self> {

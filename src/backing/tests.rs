@@ -14,12 +14,15 @@ fn room_that_is_claimed_goes_to_the_earlier_request() {
     let (first, second) = (backing.take_turn(), backing.take_turn());
     first.claim(3 * MIB);
     for turn in [None, Some(&second)] {
-        let error = backing.get_region(2 * MIB, 1, turn).err().unwrap();
+        let error = backing.get_region(backing.request_for(2 * MIB, 1), 1, turn).err().unwrap();
         assert_eq!(error.kind(), ErrorKind::LimitExceeded);
     }
     assert_eq!(backing.budget().shortfall(2 * MIB, &second), MIB);
-    assert!(backing.get_region(3 * MIB, 1, Some(&first)).is_ok());
-    assert!(backing.get_region(MIB, 1, None).is_ok(), "a claim ends once it is met");
+    assert!(backing.get_region(backing.request_for(3 * MIB, 1), 1, Some(&first)).is_ok());
+    assert!(
+        backing.get_region(backing.request_for(MIB, 1), 1, None).is_ok(),
+        "a claim ends once it is met"
+    );
 }
 
 #[test]
@@ -27,7 +30,7 @@ fn regions_grow_with_use_and_shrink_near_the_maximum() {
     let backing = Backing::alone(Simulated::new(), 256 * MIB);
     let sizes = [0, 4, 100, 140].map(|more| {
         if more > 0 {
-            backing.get_region(more * MIB, 1, None).unwrap();
+            backing.get_region(backing.request_for(more * MIB, 1), 1, None).unwrap();
         }
         backing.region_size(Growth::new(MIB).with_preferred(64 * MIB)) / MIB
     });
@@ -38,7 +41,7 @@ fn regions_grow_with_use_and_shrink_near_the_maximum() {
 fn what_the_provider_refuses_stays_counted_until_it_goes() {
     let device = Simulated::new();
     let (backing, mut released) = (Backing::alone(device.clone(), MIB), Released::default());
-    let region = backing.get_region(MIB, 1, None).unwrap();
+    let region = backing.get_region(backing.request_for(MIB, 1), 1, None).unwrap();
     device.fail(CallKind::Free, 2, ErrorKind::Provider);
     backing.release(Release::Region(region, Vec::new()), &mut released);
     assert!(released.error.is_some() && backing.release_leftovers(true, false).error.is_some());

@@ -42,7 +42,12 @@ pub struct Capabilities {
     granularity: usize,
     max_align: usize,
     max_size: usize,
+    smallest_class: usize,
+    largest_shared_region: usize,
+    exact_sizes: bool,
     cpu_access: bool,
+    concurrent_access: bool,
+    background_calls: bool,
     fresh_is_zero: bool,
     virtual_memory: Option<VirtualMemory>,
 }
@@ -57,7 +62,12 @@ impl Capabilities {
             granularity: PAGE,
             max_align: PAGE,
             max_size: usize::MAX,
+            smallest_class: 1,
+            largest_shared_region: usize::MAX,
+            exact_sizes: false,
             cpu_access: false,
+            concurrent_access: false,
+            background_calls: true,
             fresh_is_zero: false,
             virtual_memory: None,
         }
@@ -89,6 +99,46 @@ impl Capabilities {
     #[must_use]
     pub const fn with_max_size(mut self, bytes: usize) -> Self {
         self.max_size = bytes;
+        self
+    }
+
+    /// Sets the smallest unit that no two blocks may share, such as a device's unit of compression:
+    /// a power of two up to 4 KiB. A strategy's classes that are no multiple of it are left out.
+    #[must_use]
+    pub const fn with_smallest_class(mut self, bytes: usize) -> Self {
+        self.smallest_class = bytes;
+        self
+    }
+
+    /// Sets the size of the largest region that blocks may share, for a device that cannot address
+    /// far into an allocation. A block that needs a larger region has it to itself.
+    #[must_use]
+    pub const fn with_largest_shared_region(mut self, bytes: usize) -> Self {
+        self.largest_shared_region = bytes;
+        self
+    }
+
+    /// Says whether the region of a block that is not pooled is asked for at the block's own size,
+    /// in place of a multiple of the granularity.
+    #[must_use]
+    pub const fn with_exact_sizes(mut self, wanted: bool) -> Self {
+        self.exact_sizes = wanted;
+        self
+    }
+
+    /// Says whether the CPU may use one part of a region of [shared](MemoryType::Shared) memory
+    /// while a kernel uses another. If not, such memory is not pooled by default.
+    #[must_use]
+    pub const fn with_concurrent_access(mut self, allowed: bool) -> Self {
+        self.concurrent_access = allowed;
+        self
+    }
+
+    /// Says whether the library's background thread may call the provider, and the fences of its
+    /// blocks, as it may by default. Say no if the driver can go while the provider is alive.
+    #[must_use]
+    pub const fn with_background_calls(mut self, allowed: bool) -> Self {
+        self.background_calls = allowed;
         self
     }
 
@@ -138,6 +188,31 @@ impl Capabilities {
         self.max_size
     }
 
+    /// The smallest unit that no two blocks may share.
+    pub const fn smallest_class(&self) -> usize {
+        self.smallest_class
+    }
+
+    /// The size of the largest region that blocks may share.
+    pub const fn largest_shared_region(&self) -> usize {
+        self.largest_shared_region
+    }
+
+    /// Whether the region of a block that is not pooled has the block's own size.
+    pub const fn exact_sizes(&self) -> bool {
+        self.exact_sizes
+    }
+
+    /// Whether the CPU and a kernel may use one region of shared memory at once.
+    pub const fn concurrent_access(&self) -> bool {
+        self.concurrent_access
+    }
+
+    /// Whether the library's background thread may call the provider.
+    pub const fn background_calls(&self) -> bool {
+        self.background_calls
+    }
+
     /// Whether the CPU may read and write the memory.
     pub const fn cpu_access(&self) -> bool {
         self.cpu_access
@@ -153,7 +228,13 @@ impl Capabilities {
         self.virtual_memory
     }
 
+    /// Whether one block's use would fault on another's in the same region.
+    pub(crate) fn is_unsafe_to_pool(&self) -> bool {
+        self.memory_type == MemoryType::Shared && !self.concurrent_access
+    }
+
     pub(crate) fn validate(&self) -> Result<(), Error> {
+        check_smallest_class(self.smallest_class)?;
         let page_size = self.virtual_memory.map_or(PAGE, |pages| pages.page_size);
         let steps = [
             ("granularity", self.granularity, PAGE),
@@ -169,6 +250,15 @@ impl Capabilities {
             )),
         }
     }
+}
+
+/// Spans are whole pages, so only classes need care.
+pub(crate) fn check_smallest_class(bytes: usize) -> Result<(), Error> {
+    if bytes.is_power_of_two() && bytes <= PAGE {
+        return Ok(());
+    }
+    let message = format!("the smallest class is {bytes}, not a power of two up to {PAGE}");
+    Err(Error::new(ErrorKind::InvalidConfig, message))
 }
 
 /// How a provider reserves addresses and maps pages in them.

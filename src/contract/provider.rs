@@ -28,7 +28,8 @@ impl RegionRequest {
     }
 
     /// The size. From a manager it is never zero, and is a multiple of the granularity or, for a
-    /// range of addresses, of the page size.
+    /// range of addresses, of the page size. A provider may ask for
+    /// [exact sizes](Capabilities::with_exact_sizes) instead.
     pub const fn size(self) -> usize {
         self.size
     }

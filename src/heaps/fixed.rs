@@ -15,6 +15,8 @@ const SMALLEST_REGION: usize = 2 << 20;
 #[derive(Default)]
 pub(crate) struct Fixed {
     is_virtual: bool,
+    /// A larger region serves one block at a time.
+    largest_shared: usize,
     regions: BTreeMap<RegionId, Region>,
     /// The size of each hole, by its place.
     holes: BTreeMap<(RegionId, usize), usize>,
@@ -23,8 +25,8 @@ pub(crate) struct Fixed {
 
 impl Fixed {
     /// Unless it `is_virtual`, it takes a region each time that it grows.
-    pub(crate) fn new(is_virtual: bool) -> Self {
-        Self { is_virtual, ..Self::default() }
+    pub(crate) fn new(is_virtual: bool, largest_shared: usize) -> Self {
+        Self { is_virtual, largest_shared, ..Self::default() }
     }
 
     fn insert(&mut self, region: RegionId, hole: Range<usize>) {
@@ -48,8 +50,10 @@ impl Fixed {
 impl Placer for Fixed {
     fn allocate(&mut self, request: &SpanRequest) -> Placement {
         let place = |&(size, region, start): &(usize, RegionId, usize)| {
-            let padding = self.regions[&region].padding(start, request.align);
-            (padding + request.size <= size)
+            let whole = self.regions[&region];
+            let padding = whole.padding(start, request.align);
+            let is_shared = whole.is_virtual || whole.size <= self.largest_shared;
+            (padding + request.size <= size && (is_shared || start + padding == 0))
                 .then(|| Span::new(region, start + padding, request.size))
         };
         match self.by_size.range((request.size, RegionId(0), 0)..).find_map(place) {

@@ -26,7 +26,7 @@ fn full<const N: usize>() -> (Heaps, [SpanRef; N]) {
         match heaps.find(Search { request, stream: None, home: 0, may_wait: false }) {
             Ok(Some(Found::Span(span))) => span,
             Ok(Some(Found::Needs(heap, Need::Region(_)))) => {
-                let held = backing.get_region(N * MIB, 1, None).unwrap();
+                let held = backing.get_region(backing.request_for(N * MIB, 1), 1, None).unwrap();
                 let Ok(Found::Span(span)) = heaps.add_region(heap, held, request) else {
                     panic!("no span")
                 };

@@ -90,7 +90,8 @@ impl<K: Key, S, P> Builder<K, S, P> {
     }
 
     /// A larger request goes straight to the provider, and its memory straight back. By default
-    /// the strategy decides.
+    /// the strategy decides. This does not pool shared memory that is unsafe to pool: only
+    /// [`SubPool::largest_pooled`] does.
     pub fn largest_pooled(mut self, bytes: usize) -> Self {
         self.settings.largest_pooled = Some(bytes);
         self

@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::block::Block;
+use super::orphans::adopt;
 use crate::backing::Contents;
 use crate::contract::capabilities::Capabilities;
 use crate::contract::stream::Fence;
@@ -52,6 +53,7 @@ impl Drop for Lease {
             return;
         }
         self.0.retire();
+        adopt(&self.0);
     }
 }
 

@@ -60,9 +60,9 @@ impl<K: Hash + Eq + Clone + Send + Sync + 'static> Key for K {}
 /// Any thread may call it. Clones are the same manager, and its memory goes once the last clone,
 /// handle and block have gone.
 ///
-/// Drop never waits, so memory with a free still pending outlives it. That goes when the stream is
-/// next synchronised, or in [`Registry::maintain`]; if neither happens, it is never released. To be
-/// sure, end with [`close`](Self::close).
+/// Drop never waits. Memory with a free still pending goes once that has completed: when the stream is
+/// next synchronised, or else within a second or two, on a background thread, if the provider
+/// [allows](crate::Capabilities::with_background_calls) that.
 pub struct PoolManager<K, S, P> {
     inner: Arc<Inner<K, S, P>>,
     /// The registry's, one load closer.
@@ -272,7 +272,7 @@ impl<K, S, P> PoolManager<K, S, P> {
         self.inner.family.pools.members()
     }
 
-    fn note(&self, action: &'static str, size: usize) {
+    pub(super) fn note(&self, action: &'static str, size: usize) {
         self.inner.log.iter().for_each(|log| log.note(action, size));
     }
 

@@ -137,11 +137,16 @@ impl PrivateConfig {
     }
 
     pub(super) fn apply(self, of_key: &Blueprint) -> Result<Blueprint, Error> {
-        let blueprint = of_key.private(!self.takes_regions);
-        let Some(provider) = self.provider else { return Ok(blueprint) };
-        let capabilities = provider.capabilities();
-        capabilities.validate()?;
-        Ok(Blueprint { provider, capabilities, ..blueprint })
+        let mut blueprint = of_key.clone();
+        if let Some(provider) = self.provider {
+            let mut capabilities = provider.capabilities();
+            capabilities.validate()?;
+            if capabilities.is_unsafe_to_pool() {
+                capabilities = capabilities.with_largest_shared_region(0);
+            }
+            blueprint = Blueprint { provider, capabilities, ..blueprint };
+        }
+        Ok(blueprint.private(!self.takes_regions))
     }
 }
 

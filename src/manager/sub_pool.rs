@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::backing::{Settings, Sleeper};
+use crate::contract::capabilities::check_smallest_class;
 use crate::contract::provider::Provider;
 use crate::contract::strategy::{Placer, Strategy};
 use crate::error::{Error, ErrorKind, contain};
@@ -29,8 +30,9 @@ pub struct SubPool<S: Strategy, P> {
     config: S::Config,
     provider: P,
     largest_pooled: Option<usize>,
-    /// Lowers the strategy's default for the largest pooled size.
-    pub(crate) usual_largest_pooled: usize,
+    smallest_class: usize,
+    /// What Unified Runtime's settings give as the largest pooled size of this kind of memory.
+    pub(crate) usual_largest_pooled: Option<usize>,
     pub(crate) observer: Option<Arc<dyn Observer>>,
 }
 
@@ -46,27 +48,60 @@ impl<S: Strategy, P: Provider> SubPool<S, P> {
             config,
             provider,
             largest_pooled: None,
-            usual_largest_pooled: usize::MAX,
+            smallest_class: 1,
+            usual_largest_pooled: None,
             observer: None,
         }
     }
 
     /// Sets the [largest pooled size](crate::Builder::largest_pooled) of this sub-pool alone.
+    ///
+    /// Shared memory that lacks [concurrent access](crate::Capabilities::with_concurrent_access)
+    /// is pooled only if this says so. The CPU must then keep off all the sub-pool's blocks while a
+    /// kernel uses any.
     #[must_use]
     pub fn largest_pooled(mut self, bytes: usize) -> Self {
         self.largest_pooled = Some(bytes);
         self
     }
 
+    /// No two blocks share a unit of this many bytes, whatever the strategy: a power of two up to
+    /// 4 KiB. The [provider's](crate::Capabilities::with_smallest_class) holds if it is larger.
+    #[must_use]
+    pub fn smallest_class(mut self, bytes: usize) -> Self {
+        self.smallest_class = bytes;
+        self
+    }
+
     pub(super) fn into_blueprint(self, settings: &Settings) -> Result<Blueprint, Error> {
-        let Self { config, provider, largest_pooled, usual_largest_pooled, observer } = self;
-        let capabilities = provider.capabilities();
+        let Self {
+            config,
+            provider,
+            largest_pooled,
+            smallest_class,
+            usual_largest_pooled,
+            observer,
+        } = self;
+        let mut capabilities = provider.capabilities();
         capabilities.validate()?;
+        check_smallest_class(smallest_class)?;
         let theirs = Sleeper::capabilities_of(&capabilities).filter(|_| settings.may_sleep);
         let theirs = theirs.unwrap_or_else(|| capabilities.clone());
         let mut plan = contain(ErrorKind::Strategy, || S::plan(&config, &theirs))??;
-        let usual = Some(usual_largest_pooled).filter(|&usual| usual < plan.largest_pooled);
-        let chosen_largest = largest_pooled.or(settings.largest_pooled).or(usual);
+
+        let unit = smallest_class.max(capabilities.smallest_class());
+        let largest_region = capabilities.largest_shared_region();
+        plan.classes.retain(|&(block, slab)| block.is_multiple_of(unit) && slab <= largest_region);
+
+        let usual = usual_largest_pooled.filter(|&usual| usual < plan.largest_pooled);
+        let mut chosen_largest = largest_pooled.or(settings.largest_pooled).or(usual);
+        // Only a setting that names this memory may put its blocks in one region.
+        if capabilities.is_unsafe_to_pool()
+            && largest_pooled.or(usual_largest_pooled).unwrap_or(0) == 0
+        {
+            chosen_largest = Some(0);
+            capabilities = capabilities.with_largest_shared_region(0);
+        }
         plan.largest_pooled = chosen_largest.unwrap_or(plan.largest_pooled);
         let new_strategy = Arc::new(move || Box::new(S::new(&config, &theirs)) as Box<dyn Placer>);
         Ok(Blueprint {
@@ -87,6 +122,7 @@ impl<S: Strategy<Config: fmt::Debug>, P: fmt::Debug> fmt::Debug for SubPool<S, P
             .field("config", &self.config)
             .field("provider", &self.provider)
             .field("largest_pooled", &self.largest_pooled)
+            .field("smallest_class", &self.smallest_class)
             .finish()
     }
 }

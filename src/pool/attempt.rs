@@ -10,7 +10,7 @@ use crate::caches::{Cache, EmptySlabs};
 use crate::contract::span::{Effort, SpanRequest};
 use crate::deferred::Wanted;
 use crate::error::Error;
-use crate::heaps::Search;
+use crate::heaps::{Found, Need, Search};
 use crate::map::{BlockRef, Class, SpanRef};
 use crate::order::{Ticket, Timeline};
 
@@ -53,11 +53,12 @@ impl Pool {
                 Ok(span.map(|span| span.block(0)))
             }
             Route::Unpooled if attempt.may_grow => {
-                let SpanRequest { size, align, .. } = request.alone();
-                let held = self.get_region(size, align, attempt.room)?;
-                Ok(Some(self.heaps.open_unpooled(held, size).block(0)))
+                Ok(Some(self.open_unpooled(request.size, request.align, attempt.room)?.block(0)))
             }
-            Route::Unpooled => Ok(lend(Wanted::Unpooled(shaped(request.alone())))),
+            Route::Unpooled => {
+                let (size, _) = self.backing.request_alone(request.size, request.align);
+                Ok(lend(Wanted::Unpooled(SpanRequest { size, ..shaped(request.alone()) })))
+            }
         }
     }
 
@@ -90,6 +91,18 @@ impl Pool {
         }
         let search = Search { request, stream: timeline, home, may_wait };
         let Some(found) = self.heaps.find(search)? else { return Ok(None) };
+        // A strategy would cut up the region once the block is freed. A private pool's placer does not.
+        if let Found::Needs(_, Need::Region(growth)) = &found
+            && !self.backing.may_share(growth.minimum, request.align)
+            && request.block_size.is_none()
+            && !self.blueprint.is_private
+        {
+            let lane = timeline.and_then(|stream| self.deferred.known_lane(stream));
+            if let Some(block) = lane.and_then(|mut lane| lane.lend(Wanted::Unpooled(request))) {
+                return Ok(Some(block.span));
+            }
+            return self.open_unpooled(request.size, request.align, room).map(Some);
+        }
         let span = self.complete(found, &Grower { request, stream, may_wait, room })?;
         let is_guest = || !request.may_grow && self.heaps.slot(span.heap()).has_other_tenant();
         if span.heap() != home && !is_guest() {

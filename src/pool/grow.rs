@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use super::free::pool_of;
 use super::room::Room;
 use super::state::Pool;
 use crate::backing::{HeldRegion, Mapping, PageRun, Release, Released};
 use crate::contract::PAGE;
+use crate::contract::provider::RegionRequest;
 use crate::contract::span::{Growth, Span, SpanRequest};
 use crate::error::Error;
 use crate::heaps::{Found, Heaps, Need, Round};
@@ -52,7 +54,9 @@ impl Pool {
         let addresses = || self.backing.get_addresses(growth.minimum, request.align);
         let held = match growth.is_virtual.then(addresses).flatten() {
             Some(held) => held,
-            None => self.get_region(size, request.align, room)?,
+            None => {
+                self.get_region(self.backing.request_for(size, request.align), request.align, room)?
+            }
         };
         self.heaps.add_region(heap, held, request).map_err(|(error, release)| {
             self.budget().note(self.release([*release], None));
@@ -61,14 +65,26 @@ impl Pool {
     }
 
     #[inline]
-    pub(super) fn get_region(
+    fn get_region(
+        &self,
+        request: RegionRequest,
+        align: usize,
+        room: Option<&Room<'_>>,
+    ) -> Result<HeldRegion, Error> {
+        let needs = |error| (error, request.size());
+        self.with_room(room, |turn| self.backing.get_region(request, align, turn).map_err(needs))
+    }
+
+    /// Opens a block in a region of its own, which no strategy knows of.
+    #[inline]
+    pub(super) fn open_unpooled(
         &self,
         size: usize,
         align: usize,
         room: Option<&Room<'_>>,
-    ) -> Result<HeldRegion, Error> {
-        let needs = |error| (error, self.backing.request_for(size, align).size());
-        self.with_room(room, |turn| self.backing.get_region(size, align, turn).map_err(needs))
+    ) -> Result<SpanRef, Error> {
+        let (size, region) = self.backing.request_alone(size, align);
+        Ok(self.heaps.open_unpooled(self.get_region(region, align, room)?, size))
     }
 
     /// Whether any of `tickets` has completed, or `waiter` now waits for it on the device.
@@ -178,9 +194,11 @@ impl Pool {
     }
 
     /// Makes the caller's block at least `size` bytes long without moving it, if it has a span to
-    /// itself and the strategy can. It may shrink.
+    /// itself and the strategy can. It may shrink. A block that a route took from a private pool stays
+    /// as it is.
     pub(crate) fn resize(&self, BlockRef { span: record, .. }: BlockRef, size: usize) -> bool {
-        if record.is_slab()
+        if !std::ptr::eq(pool_of(record), self)
+            || record.is_slab()
             || Heaps::is_unpooled(record)
             || self.observers.see_calls
             || size > self.largest_pooled

@@ -25,6 +25,7 @@ impl Pool {
         if !std::mem::replace(&mut detours.is_asleep, true) {
             self.begin_detour();
         }
+        detours.falling_asleep += 1;
         drop(detours);
         let result =
             self.wait_for_pending().into_iter().next().map_or(Ok(()), Err).and_then(|()| {
@@ -34,6 +35,7 @@ impl Pool {
                 // SAFETY: the caller's promise, and no work uses the blocks that were freed.
                 unsafe { self.backing.sleep(contents) }.inspect(|()| busy.announce())
             });
+        self.detours.lock().falling_asleep -= 1;
         self.end_sleep_if_awake();
         result.map_err(|error| error.context("cannot sleep"))
     }
@@ -63,7 +65,10 @@ impl Pool {
 
     fn end_sleep_if_awake(&self) {
         let mut detours = self.detours.lock();
-        if !self.backing.is_asleep() && std::mem::take(&mut detours.is_asleep) {
+        if detours.falling_asleep == 0
+            && !self.backing.is_asleep()
+            && std::mem::take(&mut detours.is_asleep)
+        {
             self.end_detour();
         }
     }

@@ -40,7 +40,8 @@ pub(crate) struct Blueprint {
 impl Blueprint {
     /// That of a private pool on the same provider.
     pub(crate) fn private(&self, is_virtual: bool) -> Self {
-        let new_strategy = Arc::new(move || Box::new(Fixed::new(is_virtual)) as _);
+        let largest_shared = self.capabilities.largest_shared_region();
+        let new_strategy = Arc::new(move || Box::new(Fixed::new(is_virtual, largest_shared)) as _);
         Self { plan: Plan::new(), new_strategy, is_private: true, ..self.clone() }
     }
 }
@@ -58,6 +59,8 @@ pub(super) struct Detours {
     /// The private pool that each of these callers gets its blocks from, the latest last.
     pub(super) routes: Vec<(Caller, Arc<Pool>)>,
     pub(super) is_asleep: bool,
+    /// How many calls of `sleep` are under way. Until they end, no wake may clear `is_asleep`.
+    pub(super) falling_asleep: usize,
     /// How many exports of its blocks there are.
     pub(super) exports: usize,
 }

@@ -5,7 +5,9 @@
 //! permission to trace. The exporter's pool does not reuse, release or move the memory until the
 //! [`Export`] is dropped and every importer has closed the block, or has ended.
 //!
-//! An importer gets whole pages or a whole region, so it can reach the block's neighbours too.
+//! An importer gets whole pages or a whole region, so it can reach the block's neighbours too. On the
+//! host it can reach all of the provider's memory, and on Level Zero any pool of the driver's that the
+//! region lies in.
 //!
 //! ```
 //! use subpool::sharing::{Exporter, Importer};

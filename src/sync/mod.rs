@@ -3,6 +3,7 @@
 //! Everything concurrent imports its atomics and locks from here, so `--cfg loom` checks the code
 //! that ships. `Arc` stays the standard one, because loom's has no `Weak`.
 
+mod background;
 mod barrier;
 mod deadline;
 mod helpers;
@@ -10,6 +11,7 @@ pub(crate) mod kind;
 mod lock;
 mod mutex;
 mod once;
+mod process;
 mod readers;
 mod shim;
 mod stamp;
@@ -18,6 +20,7 @@ mod term;
 pub(crate) mod thread;
 mod thread_key;
 
+pub(crate) use background::Chore;
 pub(crate) use deadline::Deadline;
 pub(crate) use helpers::{Padded, lock_std, push_pruning, unique_id};
 pub(crate) use lock::{Guard, Lock};

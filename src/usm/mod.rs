@@ -80,7 +80,7 @@ impl UsmSettings {
         key: UsmKey,
         mut sub_pool: SubPool<S, P>,
     ) -> SubPool<S, P> {
-        sub_pool.usual_largest_pooled = self.limits(key.kind()).largest_pooled;
+        sub_pool.usual_largest_pooled = Some(self.limits(key.kind()).largest_pooled);
         if self.trace >= Trace::Totals {
             sub_pool.observer = Some(Arc::new(trace::Tracer::new(key, self.trace)));
         }

@@ -16,6 +16,7 @@ const DISABLE: &[&str] = &[
 ];
 const TRACE: &[&str] = &["UR_L0_USM_ALLOCATOR_TRACE", "SYCL_PI_LEVEL_ZERO_USM_ALLOCATOR_TRACE"];
 const RESIDENCY: &[&str] = &["UR_L0_USM_RESIDENT", "SYCL_PI_LEVEL_ZERO_USM_RESIDENT"];
+const SELECTS_V2: &[&str] = &["UR_LOADER_USE_LEVEL_ZERO_V2", "SYCL_UR_USE_LEVEL_ZERO_V2"];
 
 type Apply<'a> = &'a dyn Fn(&mut UsmSettings, &str) -> Result<(), String>;
 
@@ -40,17 +41,27 @@ impl UsmSettings {
     /// These settings, changed by whichever of those variables `get` has.
     pub fn with_variables(self, get: impl Fn(&str) -> Option<String>) -> Result<Self, Error> {
         let mut settings = self;
-        let is_v2 = get("UR_LOADER_USE_LEVEL_ZERO_V2").and_then(|text| truth(text.trim()));
+        let is_v2 = SELECTS_V2.iter().find_map(|name| truth(get(name)?.trim()));
         let apply_disable = |settings: &mut Self, text: &str| {
             settings.pooling &= !disables(text, is_v2);
             Ok(())
         };
-        let variables: [(_, Apply<'_>); 4] = [
-            (LIMITS, &apply_limits),
-            (DISABLE, &apply_disable),
-            (TRACE, &apply_trace),
-            (RESIDENCY, &apply_residency),
-        ];
+        let variables: &[(&[&str], Apply<'_>)] = if is_v2 == Some(true) {
+            // The second adapter knows fewer names, and either of its switches turns pooling off.
+            &[
+                (&LIMITS[..1], &apply_limits),
+                (&DISABLE[..1], &apply_disable),
+                (&DISABLE[1..2], &apply_disable),
+                (TRACE, &apply_trace),
+            ]
+        } else {
+            &[
+                (LIMITS, &apply_limits),
+                (DISABLE, &apply_disable),
+                (TRACE, &apply_trace),
+                (RESIDENCY, &apply_residency),
+            ]
+        };
         for (names, apply) in variables {
             if let Some((name, value)) = names.iter().find_map(|name| Some((name, get(name)?))) {
                 apply(&mut settings, value.trim()).map_err(|cause| invalid(cause).context(name))?;

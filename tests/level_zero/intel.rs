@@ -4,6 +4,7 @@ use std::ptr;
 
 use level_zero_sys::*;
 use subpool::providers::level_zero::{FreePolicy, LevelZeroStream};
+use subpool::strategies::{ArenaConfig, BuddyConfig};
 use subpool::{ErrorKind, MemoryType, Provider};
 
 use crate::rig::{self, GIB, KIB, MEMORY_TYPES, MIB, Region};
@@ -88,4 +89,18 @@ fn what_capture_mode_cannot_do_is_unsupported() {
     // SAFETY: the region is ours.
     let error = unsafe { provider.zero(region.base, MIB) }.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unsupported);
+}
+
+#[test]
+#[ignore = "needs the pvc or dg2 rig"]
+fn case_64_no_block_lies_past_the_usual_limit_in_its_region() {
+    let (context, _) = rig::open();
+    let limit = context.devices()[0].max_allocation();
+    assert!(is_pvc() || limit < 4 * GIB);
+    for config in [ArenaConfig::default().into(), BuddyConfig::default().into()] {
+        let manager = rig::manager_on(rig::provider(&context, MemoryType::Device), config);
+        drop(manager.allocate(&(), 6 * GIB, 8).unwrap());
+        let blocks = [GIB; 6].map(|size| manager.allocate(&(), size, 8).unwrap());
+        assert!(blocks.iter().all(|block| block.offset() + block.size() <= limit));
+    }
 }

@@ -65,3 +65,18 @@ fn the_newer_allocator_trait_works_too() {
     let boxed = allocator_api2_04::boxed::Box::new_in(5_u64, manager.allocator(&()).unwrap());
     assert_eq!((*boxed, manager.stats().used), (5, 8));
 }
+
+#[test]
+fn case_42_a_vector_from_a_route_grows_without_harm_to_its_neighbour() {
+    let manager = manager::<Arena>();
+    let allocator = manager.allocator(&()).unwrap();
+    let filled = |byte: u8| allocator_api2::vec::from_elem_in(byte, MIB, allocator.clone());
+    let (outside, private) = (filled(1), manager.private_pool(&()).unwrap());
+    let route = private.route_thread();
+    let (mut grown, neighbour) = (filled(2), filled(3));
+    drop(route);
+    grown.resize(2 * MIB, 2);
+    for (vector, byte) in [(outside, 1), (grown, 2), (neighbour, 3)] {
+        assert!(vector.iter().step_by(KIB).all(|&held| held == byte));
+    }
+}

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use subpool::strategies::{Arena, DirectConfig};
+use subpool::strategies::{Arena, BucketConfig, DirectConfig};
 use subpool::testing::{CallKind, Simulated};
 use subpool::{ErrorKind, PoolManager, SubPool};
 
@@ -161,4 +161,50 @@ fn close_is_final() {
         drop(live);
         rig.assert_all_returned();
     }
+}
+
+/// Waits for the background thread, for a minute at most.
+#[cfg(not(miri))]
+fn comes_true(condition: impl Fn() -> bool) -> bool {
+    let mut waits = (0..1200).map(|_| std::thread::sleep(std::time::Duration::from_millis(50)));
+    waits.any(|()| condition())
+}
+
+#[cfg(not(miri))]
+#[test]
+fn a_dropped_managers_pending_memory_goes_with_no_further_call() {
+    let rigs: Vec<_> = Rig::all().collect();
+    for rig in &rigs {
+        let (manager, queue) = (rig.manager(), Queue::stalled());
+        queue.cycle(&manager, 64);
+        queue.cycle(&manager, 8 * MIB);
+        queue.free(&manager, manager.allocate_raw(&1, MIB, 8).unwrap()).unwrap();
+        drop((manager, queue.handle));
+        assert!(rig.device.bytes_held() >= 8 * MIB);
+        queue.stream.resume();
+    }
+    assert!(comes_true(|| rigs.iter().all(|rig| rig.device.regions() == 0)));
+}
+
+#[cfg(not(miri))]
+#[test]
+fn idle_memory_goes_down_to_the_threshold_until_the_release_is_dropped() {
+    let start = |threshold| {
+        let manager = Rig::new(BucketConfig::default()).builder().release_threshold(threshold);
+        let manager = manager.build().unwrap();
+        drop([MIB; 4].map(|size| manager.allocate(&0, size, 8).unwrap()));
+        (manager.release_when_idle(), manager)
+    };
+    let (release, unwatched) = start(0);
+    drop(release);
+    let [(_first, emptied), (_second, warm)] = [0, 2 * MIB].map(start);
+    // This one's block is freed after the first look, beside holes that cannot go.
+    let late = Rig::new(BucketConfig::default()).manager();
+    let (_small, large) = (late.allocate(&0, 64, 8), late.allocate(&0, 4 * MIB, 8));
+    let _third = late.release_when_idle();
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    drop(large);
+    assert!(comes_true(|| late.stats().reserved < MIB));
+    assert!(comes_true(|| emptied.stats().reserved == 0 && warm.stats().reserved < 4 * MIB));
+    assert_eq!([warm, unwatched].map(|manager| manager.stats().reserved), [2 * MIB, 4 * MIB]);
 }

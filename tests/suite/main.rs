@@ -12,6 +12,7 @@ mod layers;
 mod lifetime;
 mod limits;
 mod moving;
+mod neighbours;
 mod observing;
 mod oracle;
 mod parking;

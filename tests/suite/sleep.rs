@@ -127,3 +127,26 @@ fn a_manager_can_end_in_its_sleep() {
         rig.assert_all_returned();
     }
 }
+
+#[test]
+fn case_43_a_wake_during_a_sleep_leaves_no_live_block_unmapped() {
+    for rig in rigs() {
+        let (manager, queue) = (rig.builder().may_sleep(true).build().unwrap(), Queue::stalled());
+        let (pool, block) =
+            (manager.sub_pool(&0).unwrap(), manager.allocate(&0, 8 * MIB, 8).unwrap());
+        queue.cycle(&manager, 8 * MIB);
+        std::thread::scope(|scope| {
+            let sleeper = scope.spawn(|| sleep(&pool, Contents::Keep));
+            while queue.stream.fences_recorded() == 0 || !pool.is_asleep() {
+                std::thread::yield_now();
+            }
+            pool.wake().unwrap();
+            queue.stream.resume();
+            sleeper.join().unwrap().unwrap();
+        });
+        assert!(pool.is_asleep());
+        pool.wake().unwrap();
+        rig.device.touch(block.as_non_null(), 8 * MIB, None).unwrap();
+        check_invariants(&manager);
+    }
+}

@@ -303,6 +303,20 @@ fn the_off_switch_is_read_as_the_adapter_in_use_does() {
 }
 
 #[test]
+fn the_second_adapter_has_two_switches_and_ignores_the_old_names() {
+    for selector in ["UR_LOADER_USE_LEVEL_ZERO_V2", "SYCL_UR_USE_LEVEL_ZERO_V2"] {
+        let on_v2 = |variables: &[_]| from(&[&[(selector, "1")], variables].concat()).unwrap();
+        let ignored = [("SYCL_PI_LEVEL_ZERO_USM_ALLOCATOR", "0"), ("UR_L0_USM_RESIDENT", "0x111")];
+        assert_eq!(on_v2(&ignored), UsmSettings::default());
+        let switches = [
+            ("UR_L0_DISABLE_USM_ALLOCATOR", "0"),
+            ("SYCL_PI_LEVEL_ZERO_DISABLE_USM_ALLOCATOR", "1"),
+        ];
+        assert!(!on_v2(&switches).pooling);
+    }
+}
+
+#[test]
 fn default_pools_can_be_recorded_and_device_memory_can_be_read_only() {
     let (device, path) = (
         DeviceId::new(3),

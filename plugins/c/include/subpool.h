@@ -23,6 +23,10 @@
 // it: `subpool_lookup` gives the handle and the offset. Such memory has no pages, and is never zeroed.
 #define SUBPOOL_POINTERLESS 4
 
+// The CPU may use one part of a region of shared memory while a kernel uses another. Without this,
+// shared memory is not pooled by default.
+#define SUBPOOL_CONCURRENT_ACCESS 8
+
 // Use Unified Runtime's settings, as its environment variables have them.
 #define SUBPOOL_USM_FROM_ENVIRONMENT 1
 
@@ -67,7 +71,8 @@
 // The host provider's memory can be exported, and its pages can move.
 #define SUBPOOL_POOL_SHARED_PAGES 4
 
-// The Level Zero provider offers virtual memory. Read what the manual says of that first.
+// The Level Zero provider offers virtual memory. The caller promises that no work on the sub-pool's
+// blocks is in flight during any call that allocates, frees or releases memory in its context.
 #define SUBPOOL_POOL_LEVEL_ZERO_PAGES 8
 
 // `record` may only be called within calls that name the stream, so each free records a fence.
@@ -171,9 +176,11 @@ typedef struct subpool_pool_desc {
   uint32_t strategy;
   // `SUBPOOL_POOL_*`.
   uint32_t flags;
-  // No two blocks share a unit of this many bytes. By default the USM settings', or else 8.
+  // No two blocks share a unit of this many bytes. By default the USM settings', or else 8. The
+  // provider's own holds if it is larger.
   size_t smallest_class;
-  // A larger request goes straight to the provider. By default the manager's.
+  // A larger request goes straight to the provider. By default the manager's, or 0 for shared memory
+  // without concurrent access.
   size_t largest_pooled;
 } subpool_pool_desc;
 
@@ -250,7 +257,7 @@ typedef struct subpool_stats {
 // What a provider of the caller's can do for one key.
 typedef struct subpool_capabilities {
   size_t struct_size;
-  // `SUBPOOL_CPU_ACCESS`, `SUBPOOL_FRESH_IS_ZERO` and `SUBPOOL_POINTERLESS`.
+  // `SUBPOOL_CPU_ACCESS`, `SUBPOOL_FRESH_IS_ZERO`, `SUBPOOL_POINTERLESS` and `SUBPOOL_CONCURRENT_ACCESS`.
   uint32_t flags;
   // The step of region sizes: a power of two from 4096, the default.
   size_t granularity;
@@ -262,6 +269,10 @@ typedef struct subpool_capabilities {
   size_t page_size;
   // The most addresses to reserve at a time. Twice the device's memory is good.
   size_t range_size;
+  // No two blocks may share a unit of this many bytes: a power of two up to 4096.
+  size_t smallest_class;
+  // The size of the largest region that blocks may share.
+  size_t largest_shared_region;
 } subpool_capabilities;
 
 // A provider's callbacks. Only `allocate` and `free` are required. Each gets back exactly what it gave,

@@ -19,13 +19,16 @@ pub const SUBPOOL_FRESH_IS_ZERO: u32 = 2;
 /// A region is a handle, such as a `VkDeviceMemory`, and no address. A block's pointer then only names
 /// it: `subpool_lookup` gives the handle and the offset. Such memory has no pages, and is never zeroed.
 pub const SUBPOOL_POINTERLESS: u32 = 4;
+/// The CPU may use one part of a region of shared memory while a kernel uses another. Without this,
+/// shared memory is not pooled by default.
+pub const SUBPOOL_CONCURRENT_ACCESS: u32 = 8;
 
 /// What a provider of the caller's can do for one key.
 #[derive(Default)]
 #[repr(C)]
 pub struct Capabilities {
     struct_size: usize,
-    /// `SUBPOOL_CPU_ACCESS`, `SUBPOOL_FRESH_IS_ZERO` and `SUBPOOL_POINTERLESS`.
+    /// `SUBPOOL_CPU_ACCESS`, `SUBPOOL_FRESH_IS_ZERO`, `SUBPOOL_POINTERLESS` and `SUBPOOL_CONCURRENT_ACCESS`.
     flags: u32,
     /// The step of region sizes: a power of two from 4096, the default.
     granularity: usize,
@@ -37,6 +40,10 @@ pub struct Capabilities {
     page_size: usize,
     /// The most addresses to reserve at a time. Twice the device's memory is good.
     range_size: usize,
+    /// No two blocks may share a unit of this many bytes: a power of two up to 4096.
+    smallest_class: usize,
+    /// The size of the largest region that blocks may share.
+    largest_shared_region: usize,
 }
 
 /// A provider's callbacks. Only `allocate` and `free` are required. Each gets back exactly what it gave,
@@ -121,7 +128,7 @@ impl Callbacks {
         ops.describe.map_or(Ok(()), |describe| {
             check("describe", describe(self.user.get(), key, &mut said))
         })?;
-        check_flags(said.flags, SUBPOOL_CPU_ACCESS | SUBPOOL_FRESH_IS_ZERO | SUBPOOL_POINTERLESS)?;
+        check_flags(said.flags, 2 * SUBPOOL_CONCURRENT_ACCESS - 1)?;
         if said.page_size != 0
             && (ops.reserve.is_none()
                 || [ops.unreserve, ops.map, ops.unmap].iter().any(Option::is_none))
@@ -136,6 +143,11 @@ impl Callbacks {
             .with_granularity(given(said.granularity).unwrap_or(plain.granularity()))
             .with_max_align(given(said.max_align).unwrap_or(plain.max_align()))
             .with_max_size(given(said.max_size).unwrap_or(plain.max_size()))
+            .with_smallest_class(given(said.smallest_class).unwrap_or(plain.smallest_class()))
+            .with_largest_shared_region(given(said.largest_shared_region).unwrap_or(usize::MAX))
+            .with_concurrent_access(said.flags & SUBPOOL_CONCURRENT_ACCESS != 0)
+            // Callbacks run only within the program's own calls.
+            .with_background_calls(false)
             .with_cpu_access(said.flags & SUBPOOL_CPU_ACCESS != 0)
             .with_fresh_is_zero(said.flags & SUBPOOL_FRESH_IS_ZERO != 0)
             .with_virtual_memory(given(said.page_size).map(pages));

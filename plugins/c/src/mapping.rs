@@ -27,7 +27,8 @@ pub const SUBPOOL_POOL_REGIONS: u32 = 1;
 pub const SUBPOOL_POOL_FIXED_PAGES: u32 = 2;
 /// The host provider's memory can be exported, and its pages can move.
 pub const SUBPOOL_POOL_SHARED_PAGES: u32 = 4;
-/// The Level Zero provider offers virtual memory. Read what the manual says of that first.
+/// The Level Zero provider offers virtual memory. The caller promises that no work on the sub-pool's
+/// blocks is in flight during any call that allocates, frees or releases memory in its context.
 pub const SUBPOOL_POOL_LEVEL_ZERO_PAGES: u32 = 8;
 
 /// A key's sub-pool. The mapping gets it with the manager's provider and strategy filled in.
@@ -39,9 +40,11 @@ pub struct PoolDesc {
     strategy: u32,
     /// `SUBPOOL_POOL_*`.
     flags: u32,
-    /// No two blocks share a unit of this many bytes. By default the USM settings', or else 8.
+    /// No two blocks share a unit of this many bytes. By default the USM settings', or else 8. The
+    /// provider's own holds if it is larger.
     smallest_class: usize,
-    /// A larger request goes straight to the provider. By default the manager's.
+    /// A larger request goes straight to the provider. By default the manager's, or 0 for shared memory
+    /// without concurrent access.
     largest_pooled: usize,
 }
 
@@ -125,7 +128,10 @@ pub(crate) fn open(
             let residency = usm.cloned().unwrap_or_default().residency(memory_type);
             let provider =
                 context.provider(memory_type, key.usm()?.device())?.with_residency(residency);
-            Arc::new(provider.with_virtual_memory(flags & SUBPOOL_POOL_LEVEL_ZERO_PAGES != 0))
+            // SAFETY: the flag is the caller's promise.
+            Arc::new(unsafe {
+                provider.with_virtual_memory(flags & SUBPOOL_POOL_LEVEL_ZERO_PAGES != 0)
+            })
         }
         Provider::Callbacks(callbacks) => callbacks.clone().provider(key)?,
     })

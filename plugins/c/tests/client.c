@@ -176,12 +176,12 @@ static void usm_settings_and_log(void) {
 }
 
 // A device with regions from malloc or, if it has a page size, pages from mmap.
-typedef struct { uint32_t flags; size_t page_size, held, capacity; int released; } device;
+typedef struct { uint32_t flags; size_t page_size, held, capacity, unit; int released; } device;
 
 static subpool_status describe(void *user, subpool_key key, subpool_capabilities *out) {
     device *own = user;
     (void)key;
-    out->flags = own->flags, out->page_size = own->page_size, out->max_align = 16;
+    out->flags = own->flags, out->page_size = own->page_size, out->max_align = 16, out->smallest_class = own->unit;
     return SUBPOOL_OK;
 }
 
@@ -249,6 +249,21 @@ static bool spill(void *user, subpool_key key, const subpool_shortage *shortage)
     CHECK(key.device == KEY.device && shortage->size == 3 * MIB && shortage->max_size == 0);
     *victim = NULL;
     return ptr && subpool_free(context, ptr, NULL) == SUBPOOL_OK;
+}
+
+static void own_provider_says_what_blocks_may_share(void) {
+    for (uint32_t flags = 0; flags <= SUBPOOL_CONCURRENT_ACCESS; flags += SUBPOOL_CONCURRENT_ACCESS) {
+        device own = {.flags = flags, .capacity = 64 * MIB, .unit = 512};
+        subpool_manager *manager = manager_on(&own, (subpool_manager_desc){0});
+        void *ptr = allocate(manager, 8, NULL), *shared[2];
+        CHECK(info_of(ptr).size == 512);
+        subpool_key key = {SUBPOOL_MEMORY_SHARED, 0, KEY.device};
+        for (int i = 0; i < 2; i++) OK(subpool_allocate(manager, key, 8, 8, NULL, &shared[i]));
+        CHECK((info_of(shared[0]).region == info_of(shared[1]).region) == (flags != 0));
+        OK(subpool_free(context, ptr, NULL));
+        for (int i = 0; i < 2; i++) OK(subpool_free(context, shared[i], NULL));
+        close_clean(manager);
+    }
 }
 
 static void own_provider_and_shortage(void) {
@@ -429,6 +444,7 @@ int main(int count, char **arguments) {
     bad_arguments();
     mapping_tags_and_limits();
     usm_settings_and_log();
+    own_provider_says_what_blocks_may_share();
     own_provider_and_shortage();
     memory_without_pointers();
     sleep_and_wake();

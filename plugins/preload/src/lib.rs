@@ -5,38 +5,48 @@
 
 #![allow(non_snake_case)]
 
+mod control;
+mod disjoint;
+mod exit;
 mod log;
 mod settings;
+mod trace;
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int};
 use std::mem::MaybeUninit;
 
 use subpool::CacheLimit;
-use subpool_umf::{Code, INVALID_ARGUMENT, Ops, Pool, ops, status};
+use subpool_umf::{Code, INVALID_ARGUMENT, Ops, status};
 
+use disjoint::Disjoint;
 use settings::Settings;
 
+/// Gives each function the version that it has in UMF 1. `build.rs` says why.
+macro_rules! versioned {
+    ($($name:ident)*) => {$(
+        #[cfg(target_os = "linux")]
+        std::arch::global_asm!(".symver {0}, {0}@@@UMF_1.0", sym $name);
+    )*};
+}
+
+versioned! {
+    umfDisjointPoolOps
+    umfDisjointPoolParamsCreate
+    umfDisjointPoolParamsDestroy
+    umfDisjointPoolParamsSetCapacity
+    umfDisjointPoolParamsSetMaxPoolableSize
+    umfDisjointPoolParamsSetMinBucketSize
+    umfDisjointPoolParamsSetName
+    umfDisjointPoolParamsSetSharedLimits
+    umfDisjointPoolParamsSetSlabMinSize
+    umfDisjointPoolParamsSetTrace
+    umfDisjointPoolSharedLimitsCreate
+    umfDisjointPoolSharedLimitsDestroy
+}
+
 #[unsafe(no_mangle)]
-extern "C" fn umfDisjointPoolOps() -> &'static Ops {
-    const { &ops(initialize, get_name) }
-}
-
-unsafe extern "C" fn initialize(
-    provider: *mut c_void,
-    settings: *const c_void,
-    pool: &mut *mut Pool,
-) -> Code {
-    status(|| {
-        // SAFETY: these are what `umfDisjointPoolParamsCreate` made, or null.
-        let settings = unsafe { settings.cast::<Settings>().as_ref() }.cloned().unwrap_or_default();
-        // SAFETY: UMF keeps the provider for as long as the pool.
-        *pool = Box::into_raw(Box::new(unsafe { settings.into_pool(provider) }?));
-        Ok(())
-    })
-}
-
-extern "C" fn get_name(_: *mut Pool, name: Option<&mut *const c_char>) -> Code {
-    status(|| name.map(|name| *name = c"subpool".as_ptr()).ok_or(INVALID_ARGUMENT))
+extern "C" fn umfDisjointPoolOps() -> &'static Ops<Disjoint> {
+    const { &Ops::new() }
 }
 
 fn give<T>(out: Option<&mut MaybeUninit<T>>, make: impl FnOnce() -> T) -> Code {
@@ -69,7 +79,9 @@ extern "C" fn umfDisjointPoolParamsSetMinBucketSize(
     settings: Option<&mut Settings>,
     bytes: usize,
 ) -> Code {
-    set(settings.filter(|_| bytes.is_power_of_two()), |settings| settings.smallest_class = bytes)
+    set(settings.filter(|_| bytes.is_power_of_two()), |settings| {
+        settings.smallest_class = Some(bytes)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -96,13 +108,9 @@ extern "C" fn umfDisjointPoolParamsSetCapacity(
     set(settings, |settings| settings.capacity = slabs)
 }
 
-/// Tracing is the disjoint pool's own. A log takes its place.
 #[unsafe(no_mangle)]
-extern "C" fn umfDisjointPoolParamsSetTrace(
-    settings: Option<&mut Settings>,
-    _level: c_int,
-) -> Code {
-    set(settings, |_| ())
+extern "C" fn umfDisjointPoolParamsSetTrace(settings: Option<&mut Settings>, level: c_int) -> Code {
+    set(settings, |settings| settings.trace = level)
 }
 
 #[unsafe(no_mangle)]

@@ -5,10 +5,8 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, Once, PoisonError, Weak};
 
 use subpool::usm::UsmKind;
-use subpool_umf::Manager;
 
 /// Its file is made with its first allocation, as adapters make many pools that they never use.
 pub(crate) struct Log {
@@ -49,21 +47,4 @@ impl Write for Log {
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
-}
-
-/// Programs often end with their pools alive.
-pub(crate) fn flush_at_exit(manager: Weak<Manager>) {
-    static MANAGERS: Mutex<Vec<Weak<Manager>>> = Mutex::new(Vec::new());
-    static REGISTERED: Once = Once::new();
-
-    extern "C" fn flush() {
-        let managers = MANAGERS.lock().unwrap_or_else(PoisonError::into_inner);
-        managers.iter().filter_map(Weak::upgrade).for_each(|manager| _ = manager.flush_log());
-    }
-
-    // SAFETY: a preloaded library stays loaded.
-    REGISTERED.call_once(|| _ = unsafe { libc::atexit(flush) });
-    let mut managers = MANAGERS.lock().unwrap_or_else(PoisonError::into_inner);
-    managers.retain(|other| other.strong_count() > 0);
-    managers.push(manager);
 }

@@ -1,105 +1,107 @@
 //! What an adapter has asked of a pool, and what we make of it.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, CString, c_int};
 use std::sync::LazyLock;
 
 use subpool::placement::PAGE;
 use subpool::strategies::{ArenaConfig, BucketConfig};
 use subpool::usm::{UsmKind, UsmSettings};
-use subpool::{CacheLimit, Registry};
-use subpool_umf::{Code, Params, Pool};
+use subpool::{Builder, CacheLimit, Registry};
+use subpool_umf::{Backend, Code, Memory, Pool};
 
-use crate::log::{Log, flush_at_exit};
+use crate::log::Log;
+
+pub(crate) const USUAL_NAME: &CStr = c"disjoint";
+/// The disjoint pool cuts a name to this many bytes.
+const LONGEST_NAME: usize = 63;
 
 /// The adapters' pools give up idle memory for each other.
 static ADAPTERS: LazyLock<Registry> = LazyLock::new(Registry::new);
 
 #[derive(Clone)]
 pub(crate) struct Settings {
-    pub(crate) smallest_class: usize,
+    pub(crate) name: CString,
+    /// By default the provider's cache line.
+    pub(crate) smallest_class: Option<usize>,
     pub(crate) largest_pooled: usize,
     pub(crate) slab_size: usize,
     pub(crate) capacity: usize,
     pub(crate) cache_limit: Option<CacheLimit>,
-    /// `None` for a pool that is no adapter's.
-    kind: Option<UsmKind>,
+    pub(crate) trace: c_int,
 }
 
 /// The disjoint pool's.
 impl Default for Settings {
     fn default() -> Self {
         Self {
-            smallest_class: 8,
+            name: USUAL_NAME.into(),
+            smallest_class: None,
             largest_pooled: 2 << 20,
             slab_size: 64 << 10,
             capacity: 4,
             cache_limit: None,
-            kind: None,
+            trace: 0,
         }
     }
 }
 
 impl Settings {
     pub(crate) fn set_name(&mut self, name: &CStr) {
-        self.kind = match name.to_bytes() {
+        let kept = &name.to_bytes()[..name.count_bytes().min(LONGEST_NAME)];
+        self.name = CString::new(kept).unwrap_or_default();
+    }
+
+    /// `None` for a pool that is no adapter's.
+    fn kind(&self) -> Option<UsmKind> {
+        match self.name.to_bytes() {
             b"Host" => Some(UsmKind::Host),
             b"Device" => Some(UsmKind::Device),
             b"Shared" => Some(UsmKind::Shared),
             b"SharedReadOnly" => Some(UsmKind::ReadOnlyShared),
             _ => None,
-        };
-    }
-
-    /// Whether the slab size and the capacity are an adapter's defaults, and whether the largest pooled
-    /// size is too. One that the user's variable repeats is the user's.
-    fn defaults(&self) -> (bool, bool) {
-        let Some(kind) = self.kind else { return (false, false) };
-        let mut unset = UsmSettings::default();
-        let usual = *unset.limits(kind);
-        unset.limits_mut(kind).largest_pooled = usize::MAX;
-        let users = unset.with_variables(|name| std::env::var(name).ok());
-        let is_unset = users.is_ok_and(|users| users.limits(kind).largest_pooled == usize::MAX);
-        let has_usual_slabs = (self.slab_size, self.capacity) == (usual.slab_size, usual.capacity);
-        (has_usual_slabs, is_unset && self.largest_pooled == usual.largest_pooled)
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Pool::new`].
-    pub(crate) unsafe fn into_pool(mut self, provider: *mut c_void) -> Result<Pool, Code> {
-        // An adapter passes its defaults when its limits say that pooling is off.
-        if self.kind.is_some() && UsmSettings::from_env().is_ok_and(|users| !users.pooling) {
-            self.largest_pooled = 0;
         }
-        let (has_usual_slabs, has_usual_limit) = self.defaults();
-        // Only buckets have a capacity, and only they have classes above a page.
-        let is_arena = has_usual_slabs && self.smallest_class <= PAGE;
-        let config = |class: usize| match is_arena {
+    }
+
+    pub(crate) fn smallest_class_on(&self, backend: Backend) -> usize {
+        self.smallest_class.unwrap_or_else(|| backend.cache_line())
+    }
+
+    /// An adapter passes its defaults when its limits say that pooling is off.
+    pub(crate) fn largest_pooled_now(&self) -> usize {
+        let is_off = || UsmSettings::from_env().is_ok_and(|users| !users.pooling);
+        if self.kind().is_some() && is_off() { 0 } else { self.largest_pooled }
+    }
+
+    /// Only buckets have a capacity and a slab size, and only they have classes above a page.
+    pub(crate) fn is_arena(&self) -> bool {
+        let has_usual_slabs = self.kind().is_some_and(|kind| {
+            let usual = *UsmSettings::default().limits(kind);
+            (self.slab_size, self.capacity) == (usual.slab_size, usual.capacity)
+        });
+        has_usual_slabs && self.smallest_class <= Some(PAGE)
+    }
+
+    pub(crate) fn make_pool(&self, backend: Backend) -> Result<Pool, Code> {
+        let (kind, class) = (self.kind(), self.smallest_class_on(backend).max(8));
+        let config = match self.is_arena() {
             true => ArenaConfig::default().smallest_class(class).into(),
             false => BucketConfig::default()
                 .smallest_class(class)
                 .slab_size(self.slab_size)
                 .capacity(self.capacity)
-                .largest_pooled(self.largest_pooled)
                 .into(),
         };
-        let pools_all = is_arena && has_usual_limit && self.largest_pooled > 0;
-        let log = Log::from_environment(self.kind);
-        let has_log = log.is_some();
-        let set_up = |builder: subpool::Builder<_, _, _>| {
-            let builder =
-                builder.largest_pooled(if pools_all { usize::MAX } else { self.largest_pooled });
-            let builder = if self.kind.is_some() { builder.registry(&ADAPTERS) } else { builder };
-            let builder =
-                self.cache_limit.clone().into_iter().fold(builder, subpool::Builder::cache_limit);
-            log.into_iter().fold(builder, subpool::Builder::log)
+        let memory = Memory {
+            memory_type: kind.map(UsmKind::memory_type),
+            cpu_access: false,
+            largest_pooled: Some(self.largest_pooled_now()),
         };
-        let params = Params::with_smallest_class(self.smallest_class.max(8));
-        // SAFETY: the caller's promise, and no CPU access is claimed.
-        let pool = unsafe { Pool::new(provider, params, config, set_up) }?;
-        if has_log {
-            flush_at_exit(pool.manager());
-        }
-        Ok(pool)
+        let set_up = |builder: Builder<_, _, _>| {
+            let builder = if kind.is_some() { builder.registry(&ADAPTERS) } else { builder };
+            let builder = self.cache_limit.clone().into_iter().fold(builder, Builder::cache_limit);
+            Log::from_environment(kind).into_iter().fold(builder, Builder::log)
+        };
+        // SAFETY: no CPU access is claimed.
+        unsafe { Pool::new(backend, memory, config, set_up) }
     }
 }

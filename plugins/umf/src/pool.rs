@@ -1,48 +1,18 @@
 //! One pool, with the meanings that C gives to null pointers and zero sizes.
 
-use std::ffi::c_void;
 use std::ptr::{NonNull, null_mut, without_provenance};
 use std::sync::mpsc::{Receiver, channel};
-use std::sync::{Arc, Weak};
 
 use subpool::strategies::{AnyConfig, AnyStrategy};
 use subpool::{
-    Builder, Error, ErrorKind, PoolManager, Provider, RegionRequest, Stats, SubPool, SubPoolHandle,
+    Builder, Error, ErrorKind, IdleRelease, PoolManager, RegionRequest, SubPool, SubPoolHandle,
 };
 
-use crate::umf::{Code, INVALID_ARGUMENT, NOT_SUPPORTED, OUT_OF_HOST_MEMORY, UmfProvider, code_of};
-
-/// `subpool_umf_params_t`.
-#[derive(Clone, Copy, Debug, Default)]
-#[repr(C)]
-pub struct Params {
-    struct_size: usize,
-    cpu_accessible: usize,
-    smallest_class: usize,
-    max_size: usize,
-    cache_limit: usize,
-    largest_pooled: usize,
-}
-
-impl Params {
-    /// The defaults, but for the smallest class.
-    pub fn with_smallest_class(smallest_class: usize) -> Self {
-        Self { smallest_class, ..Self::default() }
-    }
-
-    /// # Safety
-    ///
-    /// `params` is null, or points to as many bytes as its first word says.
-    pub(crate) unsafe fn read(params: *const Self) -> Result<Self, Code> {
-        if params.is_null() {
-            return Ok(Self::default());
-        }
-        // Another size is a later version's, or another pool's parameters left in place.
-        // SAFETY: the caller's promise.
-        unsafe { (params.cast::<usize>().read() == size_of::<Self>()).then(|| params.read()) }
-            .ok_or(INVALID_ARGUMENT)
-    }
-}
+use crate::codes::{
+    Code, INVALID_ARGUMENT, INVALID_CTL_PATH, NOT_SUPPORTED, OUT_OF_HOST_MEMORY, code_of,
+};
+use crate::provider::{Backend, Memory, UmfProvider};
+use crate::query::Query;
 
 /// The manager of a pool.
 pub type Manager = PoolManager<(), AnyStrategy, UmfProvider>;
@@ -51,56 +21,50 @@ type Settings = Builder<(), AnyStrategy, UmfProvider>;
 /// The library refuses a larger block without asking the provider.
 const LARGEST_BLOCK: usize = 4 << 40;
 
-/// What UMF has a handle to.
+/// One pool over one provider.
 #[derive(Debug)]
 pub struct Pool {
     handle: SubPoolHandle,
-    manager: Arc<Manager>,
-    provider: UmfProvider,
+    /// UMF's programs never ask a pool to give memory back.
+    idle_release: IdleRelease,
+    manager: Manager,
+    backend: Backend,
     provider_gone: Receiver<()>,
 }
 
 impl Pool {
-    /// A pool with the strategy that `config` gives for the smallest class, and what `set_up` adds.
+    /// A pool with the strategy of `config`, and the settings that `set_up` adds.
     ///
     /// # Safety
     ///
-    /// `provider` is valid until `finish` returns, and `params` is true of its memory.
+    /// `memory` is true of the CPU's access.
     pub unsafe fn new(
-        provider: *mut c_void,
-        params: Params,
-        config: impl FnOnce(usize) -> AnyConfig,
+        backend: Backend,
+        memory: Memory,
+        config: AnyConfig,
         set_up: impl FnOnce(Settings) -> Settings,
     ) -> Result<Self, Code> {
         let (in_use, provider_gone) = channel();
         // SAFETY: the caller's promise; `finish` waits for the last clone.
-        let provider = unsafe { UmfProvider::new(provider, params.cpu_accessible != 0, in_use) }?;
-        let given = |value: usize| (value != 0).then_some(value);
-        let config = config(given(params.smallest_class).unwrap_or(8));
-        let theirs = provider.clone();
-        let mut builder =
-            PoolManager::builder(move |()| Ok(SubPool::with(config.clone(), theirs.clone())));
-        if let Some(bytes) = given(params.cache_limit) {
-            builder = builder.cache_limit(bytes);
-        }
-        if let Some(bytes) = given(params.largest_pooled) {
-            builder = builder.largest_pooled(bytes);
-        }
-        let manager = set_up(builder)
-            .max_size(given(params.max_size).unwrap_or(usize::MAX))
-            .build()
-            .map_err(code_of)?;
+        let provider = unsafe { UmfProvider::new(backend, memory, in_use) };
+        let mapping = move |(): &()| {
+            let sub_pool = SubPool::with(config.clone(), provider.clone());
+            Ok(memory.largest_pooled.into_iter().fold(sub_pool, SubPool::largest_pooled))
+        };
+        let manager = set_up(PoolManager::builder(mapping)).build().map_err(code_of)?;
+        let handle = manager.sub_pool(&()).map_err(code_of)?;
         Ok(Self {
-            handle: manager.sub_pool(&()).map_err(code_of)?,
-            manager: Arc::new(manager),
-            provider,
+            handle,
+            idle_release: manager.release_when_idle(),
+            manager,
+            backend,
             provider_gone,
         })
     }
 
-    /// The pool's manager.
-    pub fn manager(&self) -> Weak<Manager> {
-        Arc::downgrade(&self.manager)
+    /// The pool's manager. A clone must be gone before the pool is finished.
+    pub fn manager(&self) -> &Manager {
+        &self.manager
     }
 
     /// Gives all memory back, blocks that are still live included, since the provider goes next.
@@ -108,14 +72,14 @@ impl Pool {
     /// # Safety
     ///
     /// No block is used again.
-    pub(crate) unsafe fn finish(self) -> Result<(), Code> {
+    pub unsafe fn finish(self) -> Result<(), Code> {
         let regions = self.manager.snapshot().into_iter().flat_map(|sub_pool| sub_pool.regions);
         for block in regions.flat_map(|region| region.blocks) {
             // SAFETY: the caller's promise. A provider's error shows again in the report.
             let _ = unsafe { self.free(without_provenance::<u8>(block.address).cast_mut()) };
         }
-        drop((self.handle, self.provider));
-        let report = Arc::unwrap_or_clone(self.manager).close();
+        drop((self.idle_release, self.handle));
+        let report = self.manager.close();
         // A thread that is ending may still be handing its cache back.
         let _ = self.provider_gone.recv();
         report.errors.into_iter().next().map_or(Ok(()), |error| Err(code_of(error)))
@@ -123,7 +87,7 @@ impl Pool {
 
     /// An alignment of zero is `malloc`'s.
     #[inline(always)]
-    pub(crate) fn allocate(&self, size: usize, align: usize) -> Result<*mut u8, Code> {
+    pub fn allocate(&self, size: usize, align: usize) -> Result<*mut u8, Code> {
         if size == 0 {
             return Ok(null_mut());
         }
@@ -139,10 +103,10 @@ impl Pool {
     fn code_of_refusal(&self, error: Error, size: usize) -> Code {
         let request = RegionRequest::new(size, 0);
         let was_not_asked = size > LARGEST_BLOCK && error.kind() == ErrorKind::OutOfMemory;
-        match was_not_asked.then(|| self.provider.allocate(request)) {
+        match was_not_asked.then(|| self.backend.allocate(request)) {
             Some(Err(theirs)) => return code_of(theirs),
             // SAFETY: the region is ours, and unused.
-            Some(Ok(base)) => _ = unsafe { self.provider.free(base, request) },
+            Some(Ok(base)) => _ = unsafe { self.backend.free(base, request) },
             None => {}
         }
         code_of(error)
@@ -174,17 +138,20 @@ impl Pool {
         Ok(new)
     }
 
+    /// Frees a block.
+    ///
     /// # Safety
     ///
     /// If a block starts at `ptr`, it is the caller's, and no work uses it.
     #[inline(always)]
-    pub(crate) unsafe fn free(&self, ptr: *mut u8) -> Result<(), Code> {
+    pub unsafe fn free(&self, ptr: *mut u8) -> Result<(), Code> {
         let Some(ptr) = NonNull::new(ptr) else { return Ok(()) };
         // SAFETY: the caller's promise.
         unsafe { self.handle.free(ptr) }.map_err(code_of)
     }
 
-    pub(crate) fn usable_size(&self, ptr: *const u8) -> Result<usize, Code> {
+    /// The size of the block at `ptr`.
+    pub fn usable_size(&self, ptr: *const u8) -> Result<usize, Code> {
         if ptr.is_null() {
             return Ok(0);
         }
@@ -195,8 +162,13 @@ impl Pool {
         self.manager.trim(keep).map_err(code_of)
     }
 
-    pub(crate) fn stats(&self) -> Stats {
-        self.manager.stats()
+    /// Answers for the two counters that every pool has.
+    pub fn control(&self, query: &Query<'_>) -> Result<(), Code> {
+        match query.path {
+            "stats.used_memory" => query.answer(self.manager.stats().used),
+            "stats.reserved_memory" => query.answer(self.manager.stats().reserved),
+            _ => Err(INVALID_CTL_PATH),
+        }
     }
 
     fn require_cpu_access(&self) -> Result<(), Code> {

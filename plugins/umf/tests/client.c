@@ -1,15 +1,19 @@
-/* Uses the plug-in through Intel's libumf, as an adapter would. scripts/umf builds and runs it. */
+/* Uses the plug-in through Intel's libumf, as an adapter would. scripts/umf-test builds and runs it. */
 
 #include <pthread.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <umf/experimental/ctl.h>
 #include <umf/memory_pool.h>
+#include <umf/memory_provider_gpu.h>
 #include <umf/pools/pool_disjoint.h>
 #include <umf/providers/provider_os_memory.h>
 
@@ -30,6 +34,8 @@ enum { PAGE = 4096, MIB = 1 << 20 };
 
 static _Atomic size_t sealed_bytes;
 static umf_result_t sealed_failure;
+static int32_t sealed_native_error;
+static const char *sealed_is_called = "sealed";
 
 static umf_result_t sealed_initialize(const void *params, void **provider) {
     *provider = &sealed_failure;
@@ -59,7 +65,13 @@ static umf_result_t sealed_free(void *provider, void *ptr, size_t size) {
 }
 
 static umf_result_t sealed_last_error(void *provider, const char **message, int32_t *code) {
-    return UMF_RESULT_ERROR_NOT_SUPPORTED;
+    *message = "sealed", *code = sealed_native_error;
+    return UMF_RESULT_SUCCESS;
+}
+
+static umf_result_t sealed_line(void *provider, size_t *size) {
+    *size = 64;
+    return UMF_RESULT_SUCCESS;
 }
 
 static umf_result_t sealed_step(void *provider, size_t *size) {
@@ -76,7 +88,19 @@ static umf_result_t sealed_min_page(void *provider, const void *ptr, size_t *siz
 }
 
 static umf_result_t sealed_name(void *provider, const char **name) {
-    *name = "sealed";
+    *name = sealed_is_called;
+    return UMF_RESULT_SUCCESS;
+}
+
+static umf_usm_memory_type_t sealed_type = UMF_MEMORY_TYPE_DEVICE;
+
+static umf_result_t sealed_property(void *provider, const void *ptr, umf_memory_property_id_t id, void *value) {
+    memcpy(value, &sealed_type, sizeof sealed_type);
+    return UMF_RESULT_SUCCESS;
+}
+
+static umf_result_t sealed_property_size(void *provider, umf_memory_property_id_t id, size_t *size) {
+    *size = sizeof sealed_type;
     return UMF_RESULT_SUCCESS;
 }
 
@@ -90,7 +114,9 @@ static const umf_memory_provider_ops_t SEALED = {
     .get_recommended_page_size = sealed_best_page,
     .get_min_page_size = sealed_min_page,
     .get_name = sealed_name,
-    .get_cache_line_size = sealed_step,
+    .get_cache_line_size = sealed_line,
+    .ext_get_allocation_properties = sealed_property,
+    .ext_get_allocation_properties_size = sealed_property_size,
 };
 
 static umf_memory_provider_handle_t sealed, os;
@@ -234,6 +260,81 @@ static void alignment_above_the_size_is_honoured(ops_t ops) {
     OK(umfPoolDestroy(pool));
 }
 
+static void only_a_lack_of_memory_empties_the_pool(ops_t ops) {
+    enum { DEVICE_LOST = 0x70000001, DEVICE_FULL = 0x70000003, SIZE_REFUSED = 0x78000009 };
+    int32_t errors[] = {DEVICE_LOST, SIZE_REFUSED, DEVICE_FULL};
+    pool_t pool = create(ops, sealed, NULL);
+    OK(umfPoolFree(pool, umfPoolMalloc(pool, 64)));
+    sealed_failure = UMF_RESULT_ERROR_MEMORY_PROVIDER_SPECIFIC;
+    for (int i = 0; i < 3; i++) {
+        sealed_native_error = errors[i];
+        CHECK(!umfPoolMalloc(pool, 100 * MIB) && umfPoolGetLastAllocationError(pool) == sealed_failure);
+        CHECK((sealed_bytes == 0) == (errors[i] == DEVICE_FULL));
+    }
+    sealed_failure = UMF_RESULT_SUCCESS;
+    OK(umfPoolDestroy(pool));
+}
+
+static size_t smallest_block(ops_t ops, size_t smallest_class) {
+    subpool_umf_params_t params = SUBPOOL_UMF_PARAMS_INIT;
+    params.smallest_class = smallest_class;
+    pool_t pool = create(ops, sealed, &params);
+    CHECK(umfPoolMalloc(pool, 1));
+    size_t size = USED(pool);
+    OK(umfPoolDestroy(pool));
+    return size;
+}
+
+static void blocks_share_no_cache_line_and_on_level_zero_no_unit(ops_t ops) {
+    CHECK(smallest_block(ops, 0) == 64 && smallest_block(ops, 8) == 8);
+    sealed_is_called = "LEVEL_ZERO";
+    CHECK(smallest_block(ops, 0) == 512 && smallest_block(ops, 8) == 512);
+    sealed_type = UMF_MEMORY_TYPE_HOST;
+    CHECK(smallest_block(ops, 8) == 256);
+    sealed_type = UMF_MEMORY_TYPE_DEVICE, sealed_is_called = "sealed";
+}
+
+static void a_gpus_shared_memory_is_pooled_only_if_asked(ops_t ops) {
+    sealed_type = UMF_MEMORY_TYPE_SHARED, sealed_is_called = "LEVEL_ZERO";
+    subpool_umf_params_t params = SUBPOOL_UMF_PARAMS_INIT;
+    for (; params.largest_pooled <= MIB; params.largest_pooled += MIB) {
+        pool_t pool = create(ops, sealed, &params);
+        OK(umfPoolFree(pool, umfPoolMalloc(pool, 64)));
+        CHECK((sealed_bytes > 0) == (params.largest_pooled > 0));
+        OK(umfPoolDestroy(pool));
+    }
+    sealed_type = UMF_MEMORY_TYPE_DEVICE, sealed_is_called = "sealed";
+}
+
+/* All strategies at once, since it takes a while. The pools are not called in the meantime. */
+static void idle_memory_goes_back_by_itself(ops_t tables[3]) {
+    pool_t pools[3];
+    for (int i = 0; i < 3; i++) {
+        pools[i] = create(tables[i], sealed, NULL);
+        OK(umfPoolFree(pools[i], umfPoolMalloc(pools[i], 64)));
+        OK(umfPoolFree(pools[i], umfPoolMalloc(pools[i], 3 * MIB)));
+    }
+    CHECK(sealed_bytes > 9 * MIB);
+
+    /* The thread that does it must not keep a forked child from ending, nor take the program's signal. */
+    int status, taken;
+    if (fork() == 0) {
+        exit(umfPoolDestroy(pools[0]));
+    }
+    CHECK(wait(&status) > 0 && status == 0);
+    sigset_t wanted;
+    sigemptyset(&wanted), sigaddset(&wanted, SIGTERM), sigprocmask(SIG_BLOCK, &wanted, NULL);
+    CHECK(kill(getpid(), SIGTERM) == 0 && sleep(1) == 0 && sigwait(&wanted, &taken) == 0);
+
+    for (int second = 0; second < 60 && sealed_bytes > 0; second++) {
+        sleep(1);
+    }
+    CHECK(sealed_bytes == 0);
+    for (int i = 0; i < 3; i++) {
+        OK(umfPoolDestroy(pools[i]));
+    }
+}
+
 static void *churn(void *pool) {
     static void *_Atomic shared[64];
     for (unsigned i = 0; i < 20000; i++) {
@@ -278,6 +379,9 @@ int main(int argc, char **argv) {
         calloc_and_realloc_need_cpu_access,
         bad_input_gets_a_code,
         alignment_above_the_size_is_honoured,
+        only_a_lack_of_memory_empties_the_pool,
+        a_gpus_shared_memory_is_pooled_only_if_asked,
+        blocks_share_no_cache_line_and_on_level_zero_no_unit,
         threads_share_a_pool_and_destroying_it_takes_back_leaks,
     };
     int passed = 0;
@@ -287,6 +391,8 @@ int main(int argc, char **argv) {
             CHECK(sealed_bytes == 0);
         }
     }
+    idle_memory_goes_back_by_itself(tables);
+    passed++;
     OK(umfMemoryProviderDestroy(sealed));
     OK(umfMemoryProviderDestroy(os));
     OK(umfOsMemoryProviderParamsDestroy(os_params));

@@ -31,6 +31,7 @@ pub(crate) struct Settings {
     pub(crate) api_version: u32,
     pub(crate) free_policies: u32,
     pub(crate) peer_access: bool,
+    pub(crate) concurrent_access: bool,
     pub(crate) virtual_memory: bool,
     pub(crate) capacity: usize,
     pub(crate) lost: bool,
@@ -51,6 +52,7 @@ impl Default for Settings {
             free_policies: ZE_DRIVER_MEMORY_FREE_POLICY_EXT_FLAG_BLOCKING_FREE
                 | ZE_DRIVER_MEMORY_FREE_POLICY_EXT_FLAG_DEFER_FREE,
             peer_access: true,
+            concurrent_access: false,
             virtual_memory: std::env::var_os("SOFT_VIRTUAL_MEMORY").is_none_or(|it| it != "0"),
             capacity: crate::memory::TOTAL_MEMORY,
             lost: false,

@@ -72,6 +72,12 @@ extern "C" fn soft_set_peer_access(allowed: bool) {
     with_driver(|driver| driver.settings.peer_access = allowed);
 }
 
+/// Says whether the CPU may use shared memory while a kernel does. By default it may not.
+#[unsafe(no_mangle)]
+extern "C" fn soft_set_concurrent_access(allowed: bool) {
+    with_driver(|driver| driver.settings.concurrent_access = allowed);
+}
+
 /// Drops all queued work. From now on, only calls that destroy, free or unmap succeed.
 #[unsafe(no_mangle)]
 extern "C" fn soft_lose_device() {

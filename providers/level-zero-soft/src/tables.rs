@@ -42,6 +42,7 @@ tables! {
         2: zeDeviceGetProperties,
         5: zeDeviceGetCommandQueueGroupProperties,
         6: zeDeviceGetMemoryProperties,
+        7: zeDeviceGetMemoryAccessProperties,
         12: zeDeviceCanAccessPeer,
     }
     zeGetContextProcAddrTable {

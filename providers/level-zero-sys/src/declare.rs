@@ -63,6 +63,8 @@ macro_rules! functions {
     ($($need:ident $name:ident($($argument:ident: $type:ty),* $(,)?);)*) => {
         /// The Level Zero loader, with a method for each of its calls.
         pub struct Loader {
+            /// `zelCheckIsLoaderInTearDown`, which an old loader lacks.
+            is_tearing_down: Option<extern "C" fn() -> bool>,
             $($name: Option<unsafe extern "C" fn($($type),*) -> ze_result_t>,)*
         }
 
@@ -74,13 +76,20 @@ macro_rules! functions {
             /// stays loaded for as long as the result is used.
             pub(crate) unsafe fn resolve(library: &Library) -> Result<Self, LoadError> {
                 // SAFETY: the caller's promise; the header test checks the signatures.
-                unsafe { Ok(Self { $($name: $need(library, stringify!($name))?,)* }) }
+                unsafe {
+                    Ok(Self {
+                        is_tearing_down: optional(library, "zelCheckIsLoaderInTearDown")?,
+                        $($name: $need(library, stringify!($name))?,)*
+                    })
+                }
             }
 
             $(
                 #[doc = concat!("Calls `", stringify!($name), "`, which is ", stringify!($need))]
                 /// in a loader. A call that the loader lacks gives
-                /// [`ZE_RESULT_ERROR_UNSUPPORTED_FEATURE`].
+                /// [`ZE_RESULT_ERROR_UNSUPPORTED_FEATURE`]. Once the process is ending and the
+                /// loader has let its drivers go, none is made, and the result is
+                /// [`ZE_RESULT_ERROR_UNINITIALIZED`].
                 ///
                 /// # Safety
                 ///
@@ -88,6 +97,9 @@ macro_rules! functions {
                 /// specification requires.
                 #[inline]
                 pub unsafe fn $name(&self, $($argument: $type),*) -> ze_result_t {
+                    if self.is_tearing_down.is_some_and(|ask| ask()) {
+                        return ZE_RESULT_ERROR_UNINITIALIZED;
+                    }
                     match self.$name {
                         // SAFETY: the caller's promise.
                         Some(function) => unsafe { function($($argument),*) },
@@ -95,6 +107,13 @@ macro_rules! functions {
                     }
                 }
             )*
+        }
+
+        #[cfg(test)]
+        impl Loader {
+            fn with_no_calls() -> Self {
+                Self { is_tearing_down: None, $($name: None,)* }
+            }
         }
 
         #[cfg(test)]

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use libloading::Library;
 
-use crate::constants::ZE_RESULT_ERROR_UNSUPPORTED_FEATURE;
+use crate::constants::{ZE_RESULT_ERROR_UNINITIALIZED, ZE_RESULT_ERROR_UNSUPPORTED_FEATURE};
 use crate::loader::{LoadError, optional, required};
 use crate::types::*;
 
@@ -36,6 +36,10 @@ functions! {
         device: ze_device_handle_t,
         count: *mut u32,
         properties: *mut ze_device_memory_properties_t,
+    );
+    required zeDeviceGetMemoryAccessProperties(
+        device: ze_device_handle_t,
+        properties: *mut ze_device_memory_access_properties_t,
     );
     required zeDeviceGetCommandQueueGroupProperties(
         device: ze_device_handle_t,
@@ -200,4 +204,29 @@ functions! {
     required zeEventHostSynchronize(event: ze_event_handle_t, timeout: u64);
     required zeEventQueryStatus(event: ze_event_handle_t);
     required zeEventHostReset(event: ze_event_handle_t);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_loader_that_is_tearing_down_is_not_called() {
+        extern "C" fn destroy(_: ze_context_handle_t) -> ze_result_t {
+            0
+        }
+        extern "C" fn answer<const YES: bool>() -> bool {
+            YES
+        }
+        let results = [None, Some(answer::<false> as _), Some(answer::<true> as _)].map(|ask| {
+            let loader = Loader {
+                is_tearing_down: ask,
+                zeContextDestroy: Some(destroy),
+                ..Loader::with_no_calls()
+            };
+            // SAFETY: the function above ignores its argument.
+            unsafe { loader.zeContextDestroy(std::ptr::null_mut()) }
+        });
+        assert_eq!(results, [0, 0, ZE_RESULT_ERROR_UNINITIALIZED]);
+    }
 }

@@ -72,6 +72,17 @@ structs! {
         name: [c_char; 256],
     }
 
+    /// How a device may use each kind of memory.
+    ze_device_memory_access_properties_t = ZE_STRUCTURE_TYPE_DEVICE_MEMORY_ACCESS_PROPERTIES {
+        stype: u32,
+        pNext: *mut c_void,
+        hostAllocCapabilities: u32,
+        deviceAllocCapabilities: u32,
+        sharedSingleDeviceAllocCapabilities: u32,
+        sharedCrossDeviceAllocCapabilities: u32,
+        sharedSystemAllocCapabilities: u32,
+    }
+
     /// One of a device's groups of engines.
     ze_command_queue_group_properties_t = ZE_STRUCTURE_TYPE_COMMAND_QUEUE_GROUP_PROPERTIES {
         stype: u32,

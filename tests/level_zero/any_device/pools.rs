@@ -131,3 +131,16 @@ fn stalled_streams_keep_their_patterns_in_shared_blocks_where_streams_are_suppor
         );
     }
 }
+
+#[test]
+#[ignore = "needs a Level Zero driver"]
+fn no_two_blocks_share_a_unit_of_compression() {
+    let (context, _) = rig::open();
+    for (memory_type, unit) in [(MemoryType::Host, 256), (MemoryType::Device, 512)] {
+        for config in strategies() {
+            let manager = rig::manager_on(rig::provider(&context, memory_type), config);
+            let blocks = [8, 8, 600, 600].map(|size| manager.allocate(&(), size, 1).unwrap());
+            assert!(blocks.iter().all(|it| (it.as_ptr().addr() | it.size()).is_multiple_of(unit)));
+        }
+    }
+}

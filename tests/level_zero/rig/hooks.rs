@@ -65,6 +65,11 @@ impl Soft {
         })
     }
 
+    /// Undoes every setting and planned failure.
+    pub fn reset(&self) {
+        hook!(soft_reset());
+    }
+
     pub fn set_capacity(&self, bytes: usize) {
         hook!(soft_set_capacity(bytes => usize));
     }
@@ -79,6 +84,10 @@ impl Soft {
 
     pub fn set_peer_access(&self, allowed: bool) {
         hook!(soft_set_peer_access(allowed => bool));
+    }
+
+    pub fn set_concurrent_access(&self, allowed: bool) {
+        hook!(soft_set_concurrent_access(allowed => bool));
     }
 
     pub fn lose_device(&self) {

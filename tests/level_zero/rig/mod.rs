@@ -10,7 +10,8 @@ use std::ptr::{self, NonNull};
 use level_zero_sys::*;
 use subpool::providers::LevelZero;
 use subpool::providers::level_zero::Context;
-use subpool::{DeviceId, MemoryType, Provider, RegionRequest};
+use subpool::strategies::{AnyConfig, AnyStrategy};
+use subpool::{DeviceId, MemoryType, PoolManager, Provider, RegionRequest, SubPool};
 
 pub use hooks::Soft;
 pub use work::{Stall, copy, fill, read_back, synchronize};
@@ -49,7 +50,16 @@ pub fn provider(context: &Context, memory_type: MemoryType) -> LevelZero {
 
 /// A provider of device memory that offers virtual memory where it works.
 pub fn paged_provider(context: &Context) -> LevelZero {
-    provider(context, MemoryType::Device).with_virtual_memory(true)
+    // SAFETY: the tests that break the rule do so on the software driver, which reports it.
+    unsafe { provider(context, MemoryType::Device).with_virtual_memory(true) }
+}
+
+pub fn manager_on(
+    provider: LevelZero,
+    config: AnyConfig,
+) -> PoolManager<(), AnyStrategy, LevelZero> {
+    let mapping = move |(): &()| Ok(SubPool::with(config.clone(), provider.clone()));
+    PoolManager::builder(mapping).build().unwrap()
 }
 
 pub fn request(size: usize) -> RegionRequest {

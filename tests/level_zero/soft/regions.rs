@@ -107,3 +107,16 @@ fn deferring_falls_back_to_blocking_and_never_to_a_plain_free() {
     soft.set_free_policies(0);
     assert_eq!(deferring().allocate(rig::request(MIB)).unwrap_err().kind(), ErrorKind::Unsupported);
 }
+
+#[test]
+#[ignore = "needs the soft rig"]
+fn shared_blocks_share_a_region_only_with_concurrent_access() {
+    let soft = Soft::take();
+    for (is_concurrent, regions) in [(false, 3), (true, 1)] {
+        soft.set_concurrent_access(is_concurrent);
+        let provider = rig::provider(&rig::open().0, MemoryType::Shared);
+        let manager = rig::manager_on(provider, Default::default());
+        let _blocks = [(); 3].map(|()| manager.allocate(&(), 64, 8).unwrap());
+        assert_eq!(manager.stats().provider_allocations, regions);
+    }
+}

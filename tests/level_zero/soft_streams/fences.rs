@@ -127,6 +127,21 @@ fn dropping_everything_while_stalled_leaks_rather_than_waits() {
 
 #[test]
 #[ignore = "needs the soft-streams rig"]
+fn a_context_that_is_dropped_with_work_queued_goes_after_that_work() {
+    let soft = Soft::take();
+    let (context, device) = rig::open();
+    let stream = LevelZeroStream::new(&context, device).unwrap();
+    let destroyed = soft.calls("zeContextDestroy");
+    (0..100).for_each(|skip| soft.fail("zeEventQueryStatus", skip, ZE_RESULT_NOT_READY));
+    drop((stream.record().unwrap(), stream, context));
+    assert_eq!(soft.calls("zeContextDestroy"), destroyed);
+    soft.reset();
+    let mut waits = (0..600).map(|_| std::thread::sleep(std::time::Duration::from_millis(50)));
+    assert!(waits.any(|()| soft.calls("zeContextDestroy") > destroyed));
+}
+
+#[test]
+#[ignore = "needs the soft-streams rig"]
 fn a_fence_of_another_context_is_unsupported() {
     let _soft = Soft::take();
     let [ours, theirs] = [rig::open(), rig::open()]

@@ -34,8 +34,10 @@ fn it_is_offered_for_plain_device_memory_only() {
     let device = rig::paged_provider(&context);
     assert_eq!(device.capabilities().virtual_memory(), Some(VirtualMemory::new(PAGE, 32 * GIB)));
     for provider in [
-        rig::provider(&context, MemoryType::Host).with_virtual_memory(true),
-        rig::provider(&context, MemoryType::Shared).with_virtual_memory(true),
+        // SAFETY: no work runs.
+        unsafe { rig::provider(&context, MemoryType::Host).with_virtual_memory(true) },
+        // SAFETY: no work runs.
+        unsafe { rig::provider(&context, MemoryType::Shared).with_virtual_memory(true) },
         rig::provider(&context, MemoryType::Device),
         device.clone().with_ordinal(1),
         device.with_free_policy(FreePolicy::Blocking),

@@ -1,14 +1,16 @@
 //! Device memory in a second process.
 
 use std::io::{Read, Write};
+use std::os::fd::AsRawFd;
 use std::process::{Command, Stdio};
+use std::ptr::NonNull;
 
 use subpool::providers::level_zero::LevelZeroStream;
 use subpool::sharing::{Exporter, Importer};
 use subpool::strategies::Arena;
-use subpool::{MemoryType, PoolManager, SubPool};
+use subpool::{MemoryType, PoolManager, Provider, SubPool};
 
-use crate::rig::{self, KIB, Soft};
+use crate::rig::{self, KIB, Region, Soft};
 
 const MARK: &str = "SUBPOOL_TEST_IMPORTER";
 const TEST: &str = "soft_streams::sharing::a_second_process_reads_and_writes_a_block";
@@ -59,4 +61,31 @@ fn a_second_process_reads_and_writes_a_block() {
     let output = child.wait_with_output().unwrap();
     assert!(output.status.success(), "{output:?}");
     replace(block.as_non_null(), Some(42), 0);
+}
+
+#[test]
+#[ignore = "needs the soft-streams rig"]
+fn case_65_a_descriptor_may_arrive_with_the_number_that_it_had() {
+    let _soft = Soft::take();
+    let (context, device) = rig::open();
+    let (stream, provider) = (
+        LevelZeroStream::new(&context, device).unwrap(),
+        rig::provider(&context, MemoryType::Device),
+    );
+    let (region, sharing) = (Region::new(&provider, 128 * KIB), provider.sharing().unwrap());
+    // SAFETY: the region is live, and the import open, until the work on each has run.
+    unsafe {
+        rig::fill(&stream, region.base, SIZE, 21);
+        rig::synchronize(&stream);
+        let whole = NonNull::slice_from_raw_parts(region.base, 128 * KIB);
+        let mut piece = sharing.export(region.base, whole).unwrap();
+        // As if the exporter's descriptor had had the number that this one has.
+        let number = piece.descriptor.as_ref().unwrap().as_raw_fd().to_ne_bytes();
+        let handle = piece.bytes.len() - size_of::<level_zero_sys::ze_ipc_mem_handle_t>();
+        piece.bytes[handle..handle + 8].copy_from_slice([number; 2].as_flattened());
+
+        let base = sharing.import(128 * KIB, &mut std::iter::once(Ok(piece))).unwrap();
+        assert_eq!(rig::read_back(&context, &stream, base, SIZE), [21; SIZE]);
+        sharing.close(base, 128 * KIB).unwrap();
+    }
 }

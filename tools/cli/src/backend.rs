@@ -42,10 +42,9 @@ impl<'a> Backend<'a> {
                 let context = level_zero::Context::open()?;
                 let device = context.devices()[0].id();
                 let provider = context.provider(MemoryType::Device, Some(device))?;
-                (
-                    Arc::new(provider.with_virtual_memory(scene.virtual_memory)),
-                    Some(Driver::LevelZero(context, device)),
-                )
+                // SAFETY: a replay queues only barriers, which use no block.
+                let provider = unsafe { provider.with_virtual_memory(scene.virtual_memory) };
+                (Arc::new(provider), Some(Driver::LevelZero(context, device)))
             }
             ProviderChoice::Cuda => {
                 let context = cuda::Context::primary(0)?;

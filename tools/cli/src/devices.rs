@@ -30,10 +30,9 @@ fn level_zero_devices() -> Result<Vec<String>, Error> {
     let context = level_zero::Context::open()?;
     let lines = context.devices().iter().enumerate().map(|(index, device)| {
         let name = format!("device {index}: {}, {}", device.name(), bytes(device.total_memory()));
-        Ok(describe(
-            &name,
-            &context.provider(MemoryType::Device, Some(device.id()))?.with_virtual_memory(true),
-        ))
+        let provider = context.provider(MemoryType::Device, Some(device.id()))?;
+        // SAFETY: no sub-pool is made from it.
+        Ok(describe(&name, &unsafe { provider.with_virtual_memory(true) }))
     });
     lines.collect()
 }

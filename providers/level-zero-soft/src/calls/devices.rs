@@ -83,6 +83,16 @@ calls! {
         Ok(())
     }
 
+    fn zeDeviceGetMemoryAccessProperties(
+        driver,
+        _: Handle,
+        properties: &mut ze_device_memory_access_properties_t,
+    ) {
+        properties.sharedSingleDeviceAllocCapabilities =
+            u32::from(driver.settings.concurrent_access) * ZE_MEMORY_ACCESS_CAP_FLAG_CONCURRENT;
+        Ok(())
+    }
+
     fn zeDeviceGetCommandQueueGroupProperties(
         _,
         _: Handle,

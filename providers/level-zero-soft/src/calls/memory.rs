@@ -137,7 +137,8 @@ calls! {
         }
         let exported = driver.memory.contents.export(range);
         let descriptor = exported.map_err(|_| Failure::Code(ZE_RESULT_ERROR_OUT_OF_HOST_MEMORY))?;
-        handle.data[..4].copy_from_slice(&descriptor.to_ne_bytes());
+        // Intel's driver writes the number twice, to see whether the importer has changed the first.
+        handle.data[..8].copy_from_slice([descriptor.to_ne_bytes(); 2].as_flattened());
         Ok(())
     }
 
@@ -156,6 +157,7 @@ calls! {
         device_index(device)?;
         let raw = RawFd::from_ne_bytes(std::array::from_fn(|index| handle.data[index]));
         require(raw > 0, "the handle has no descriptor")?;
+        require(handle.data[..4] != handle.data[4..8], "the exporter's descriptor would be fetched")?;
         let invalid = |_| Failure::Misuse("the descriptor is not this process's");
         // SAFETY: the caller keeps the descriptor open.
         let file = File::from(unsafe { BorrowedFd::borrow_raw(raw) }.try_clone_to_owned().map_err(invalid)?);

@@ -1,0 +1,127 @@
+//! The one thread that does chores for which no caller is left.
+//!
+//! It runs only while there are chores. It stops before the process ends or the library is unloaded,
+//! so it never calls a driver that is shutting down. It is outside what loom models, as is time.
+
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
+use std::sync::{Arc, Mutex, MutexGuard, Once};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use super::helpers::lock_std as lock;
+use super::process;
+
+const PAUSE: Duration = Duration::from_secs(1);
+
+static CHORES: Mutex<Chores> =
+    Mutex::new(Chores { slots: Vec::new(), worker: None, has_exited: false });
+/// Held while chores run, so that a fork finds none of their locks taken.
+static ROUND: Mutex<()> = Mutex::new(());
+static REGISTERED: Once = Once::new();
+
+type Held = (MutexGuard<'static, ()>, MutexGuard<'static, Chores>);
+thread_local!(static FORKING: Cell<Option<Held>> = const { Cell::new(None) });
+
+/// Empty once the chore is done or cancelled.
+type Slot = Arc<Mutex<Option<Box<dyn FnMut() -> bool + Send>>>>;
+
+struct Chores {
+    slots: Vec<Slot>,
+    worker: Option<Worker>,
+    /// A destructor that runs after our exit handler must not start the thread again.
+    has_exited: bool,
+}
+
+struct Worker {
+    /// The thread ends when this is dropped, which it does itself when it has no chores.
+    keep_going: Option<Sender<()>>,
+    thread: JoinHandle<()>,
+}
+
+/// Work that is done about once a second.
+pub(crate) struct Chore(Slot);
+
+impl Chore {
+    /// Repeats `work` until it returns false, or panics. If no thread can be had, the next chore tries again.
+    pub(crate) fn start(work: impl FnMut() -> bool + Send + 'static) -> Self {
+        let slot: Slot = Arc::new(Mutex::new(Some(Box::new(work))));
+        if cfg!(any(loom, miri)) {
+            return Self(slot);
+        }
+        REGISTERED.call_once(|| process::register(at_exit, [before_fork, in_parent, in_child]));
+        let mut chores = lock(&CHORES);
+        chores.slots.push(slot.clone());
+        let has_ended = chores.worker.as_ref().is_none_or(|worker| worker.keep_going.is_none());
+        if has_ended && !chores.has_exited {
+            let ended = std::mem::replace(&mut chores.worker, Worker::start());
+            drop(chores);
+            ended.into_iter().for_each(Worker::stop);
+        }
+        Self(slot)
+    }
+
+    /// Ends the chore. It is not running when this returns.
+    pub(crate) fn cancel(&self) {
+        let _dropped_under_no_lock = lock(&self.0).take();
+    }
+}
+
+impl Worker {
+    fn start() -> Option<Self> {
+        let (keep_going, stopped) = channel();
+        let work = move || {
+            while stopped.recv_timeout(PAUSE) == Err(RecvTimeoutError::Timeout) {
+                do_round();
+            }
+        };
+        let spawn = || thread::Builder::new().name("subpool".into()).spawn(work);
+        Some(Self { keep_going: Some(keep_going), thread: process::without_signals(spawn).ok()? })
+    }
+
+    fn stop(self) {
+        drop(self.keep_going);
+        // A provider that a chore calls may itself end the process.
+        if self.thread.thread().id() != thread::current().id() {
+            let _ = self.thread.join();
+        }
+    }
+}
+
+fn do_round() {
+    let _round = lock(&ROUND);
+    let slots = lock(&CHORES).slots.clone();
+    for slot in slots {
+        let _done =
+            lock(&slot).take_if(|work| !catch_unwind(AssertUnwindSafe(work)).unwrap_or(false));
+    }
+    let chores = &mut *lock(&CHORES);
+    chores.slots.retain(|slot| lock(slot).is_some());
+    if let Some(worker) = chores.worker.as_mut().filter(|_| chores.slots.is_empty()) {
+        worker.keep_going = None;
+    }
+}
+
+extern "C" fn at_exit() {
+    let mut chores = lock(&CHORES);
+    chores.has_exited = true;
+    let worker = chores.worker.take();
+    drop(chores);
+    worker.into_iter().for_each(Worker::stop);
+}
+
+extern "C" fn before_fork() {
+    let _ = FORKING.try_with(|held| held.set(Some((lock(&ROUND), lock(&CHORES)))));
+}
+
+extern "C" fn in_parent() {
+    let _ = FORKING.try_with(Cell::take);
+}
+
+/// The thread did not come along, and the parent's memory is not the child's to give back.
+extern "C" fn in_child() {
+    if let Ok(Some((_round, mut chores))) = FORKING.try_with(Cell::take) {
+        std::mem::forget((chores.worker.take(), std::mem::take(&mut chores.slots)));
+    }
+}
