@@ -20,8 +20,8 @@ const PROBE_NANOSECONDS: u64 = 100_000_000;
 /// A Level Zero context and its devices. Clones share it.
 ///
 /// Providers, streams and fences keep it alive. No drop waits for the device: if the last of them
-/// goes while a stream still has work, a background thread destroys an [opened](Self::open) context
-/// after that work. A borrowed one keeps our events and lists until its owner destroys it.
+/// goes while a stream still has work, an [opened](Self::open) context is destroyed after that work, when
+/// a manager is next built or maintained. A borrowed one keeps our events and lists until its owner destroys it.
 #[derive(Clone)]
 pub struct Context(Arc<Shared>);
 

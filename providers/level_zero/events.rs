@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use level_zero_sys::*;
 
 use super::native::{Handle, Native, call, check, create, is_device_lost};
-use crate::sync::{Chore, lock_std as lock};
+use crate::sync::{leave_errand, lock_std as lock};
 use crate::{Error, ErrorKind};
 
 const EVENTS_PER_POOL: u32 = 32;
@@ -221,10 +221,10 @@ impl Drop for Events {
         if state.try_destroy(&native) {
             return;
         }
-        // A drop must not wait, so the background thread does. The owner of a borrowed context may
+        // A drop must not wait, so this is left for later. The owner of a borrowed context may
         // destroy it at any time from now on, and our events with it.
         if native.owned {
-            Chore::start(move || !state.try_destroy(&native));
+            leave_errand(move || state.try_destroy(&native));
         }
     }
 }

@@ -134,8 +134,9 @@ impl Capabilities {
         self
     }
 
-    /// Says whether the library's background thread may call the provider, and the fences of its
-    /// blocks, as it may by default. Say no if the driver can go while the provider is alive.
+    /// Says whether the provider, and the fences of its blocks, may be called outside the calls on their
+    /// own manager, as by default: to finish a dropped manager's frees, or to release idle memory. Say no
+    /// if the driver can go while the provider is alive.
     #[must_use]
     pub const fn with_background_calls(mut self, allowed: bool) -> Self {
         self.background_calls = allowed;
@@ -208,7 +209,7 @@ impl Capabilities {
         self.concurrent_access
     }
 
-    /// Whether the library's background thread may call the provider.
+    /// Whether the provider may be called outside the calls on its own manager.
     pub const fn background_calls(&self) -> bool {
         self.background_calls
     }

@@ -191,6 +191,7 @@ impl<K: Key, S, P> Builder<K, S, P> {
     /// Makes the manager. It has no sub-pool, and reserves nothing, until a key is used.
     pub fn build(self) -> Result<PoolManager<K, S, P>, Error> {
         Settings::check_max_size(self.settings.max_size)?;
+        crate::sync::run_errands();
         let log = self.log.map(|writer| Arc::new(Log::new(writer, &self.settings)));
         let (family, registry) =
             (Family::new(self.settings, self.tag), self.registry.unwrap_or_default());

@@ -25,10 +25,7 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
     /// dropped, it makes no more calls for this manager.
     pub fn release_when_idle(&self) -> IdleRelease {
         let (manager, mut seen) = (self.clone(), Vec::new());
-        IdleRelease(Chore::start(move || {
-            look(&manager, &mut seen);
-            true
-        }))
+        IdleRelease(Chore::start(move || look(&manager, &mut seen)))
     }
 }
 

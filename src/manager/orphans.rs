@@ -2,27 +2,22 @@
 
 use std::sync::Arc;
 
-use crate::pool::{Pool, Stats};
-use crate::sync::Chore;
+use crate::pool::Pool;
+use crate::sync::leave_errand;
 
-/// Whether the background thread may call the sub-pool's provider.
+/// Whether the sub-pool's provider may be called outside its own user's calls.
 pub(super) fn may_be_called(pool: &Pool) -> bool {
     pool.blueprint.capabilities.background_calls() && !pool.budget().is_abandoned()
 }
 
-/// Sees to a sub-pool that has been retired. Nobody may ever ask its streams again, so the background
-/// thread does, until its frees have completed and it has gone.
+/// Sees to a sub-pool that has been retired, and whose streams nobody may ever ask again.
 pub(super) fn adopt(pool: &Arc<Pool>) {
     if !pool.deferred.is_used() || !pool.backing.has_regions() || !may_be_called(pool) {
         return;
     }
     let orphan = Arc::downgrade(pool);
-    Chore::start(move || {
+    leave_errand(move || {
         let pool = orphan.upgrade().filter(|pool| may_be_called(pool));
-        let is_waiting = |stats: Stats| stats.reserved > stats.used;
-        if let Some(pool) = pool.as_ref().filter(|pool| is_waiting(pool.stats())) {
-            pool.budget().note(pool.maintain());
-        }
-        pool.is_some()
+        pool.inspect(|pool| pool.budget().note(pool.maintain())).is_none()
     });
 }

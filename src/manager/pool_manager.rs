@@ -61,8 +61,8 @@ impl<K: Hash + Eq + Clone + Send + Sync + 'static> Key for K {}
 /// handle and block have gone.
 ///
 /// Drop never waits. Memory with a free still pending goes once that has completed: when the stream is
-/// next synchronised, or else within a second or two, on a background thread, if the provider
-/// [allows](crate::Capabilities::with_background_calls) that.
+/// next synchronised or, if the provider [allows](crate::Capabilities::with_background_calls) it, when any
+/// manager is next built, is maintained, or runs out of memory.
 pub struct PoolManager<K, S, P> {
     inner: Arc<Inner<K, S, P>>,
     /// The registry's, one load closer.
@@ -356,6 +356,7 @@ impl<K, S, P> PoolManager<K, S, P> {
     /// Does what a background thread would: takes back what idle threads have cached and what
     /// streams have finished with, and lets the strategy release memory that has been idle too long.
     pub fn maintain(&self) -> Result<(), Error> {
+        crate::sync::run_errands();
         self.pools()
             .iter()
             .map(|pool| pool.maintain())

@@ -13,7 +13,7 @@ use crate::contract::span::Effort;
 use crate::error::{Error, ErrorKind, Shortage};
 use crate::map::BlockRef;
 use crate::order::Ticket;
-use crate::sync::{Deadline, scaled};
+use crate::sync::{Deadline, run_errands, scaled};
 
 /// How often a request tries again because memory has changed hands meanwhile.
 const ROUNDS: usize = scaled(32, 4);
@@ -30,6 +30,7 @@ impl Pool {
         route: Route,
         mut error: Error,
     ) -> Result<BlockRef, Error> {
+        run_errands();
         let (budget, mut retries) = (self.budget(), 0);
         loop {
             let mut waiting = Vec::new();

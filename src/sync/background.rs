@@ -1,4 +1,4 @@
-//! The one thread that does chores for which no caller is left.
+//! The one thread that does the chores which users have asked for.
 //!
 //! It runs only while there are chores. It stops before the process ends or the library is unloaded,
 //! so it never calls a driver that is shutting down. It is outside what loom models, as is time.
@@ -24,8 +24,8 @@ static REGISTERED: Once = Once::new();
 type Held = (MutexGuard<'static, ()>, MutexGuard<'static, Chores>);
 thread_local!(static FORKING: Cell<Option<Held>> = const { Cell::new(None) });
 
-/// Empty once the chore is done or cancelled.
-type Slot = Arc<Mutex<Option<Box<dyn FnMut() -> bool + Send>>>>;
+/// Empty once the chore has ended.
+type Slot = Arc<Mutex<Option<Box<dyn FnMut() + Send>>>>;
 
 struct Chores {
     slots: Vec<Slot>,
@@ -44,8 +44,8 @@ struct Worker {
 pub(crate) struct Chore(Slot);
 
 impl Chore {
-    /// Repeats `work` until it returns false, or panics. If no thread can be had, the next chore tries again.
-    pub(crate) fn start(work: impl FnMut() -> bool + Send + 'static) -> Self {
+    /// Repeats `work` until it is cancelled, or panics. If no thread can be had, the next chore tries again.
+    pub(crate) fn start(work: impl FnMut() + Send + 'static) -> Self {
         let slot: Slot = Arc::new(Mutex::new(Some(Box::new(work))));
         if cfg!(any(loom, miri)) {
             return Self(slot);
@@ -93,8 +93,7 @@ fn do_round() {
     let _round = lock(&ROUND);
     let slots = lock(&CHORES).slots.clone();
     for slot in slots {
-        let _done =
-            lock(&slot).take_if(|work| !catch_unwind(AssertUnwindSafe(work)).unwrap_or(false));
+        let _done = lock(&slot).take_if(|work| catch_unwind(AssertUnwindSafe(work)).is_err());
     }
     let chores = &mut *lock(&CHORES);
     chores.slots.retain(|slot| lock(slot).is_some());

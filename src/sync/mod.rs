@@ -6,6 +6,7 @@
 mod background;
 mod barrier;
 mod deadline;
+mod errands;
 mod helpers;
 pub(crate) mod kind;
 mod lock;
@@ -22,6 +23,7 @@ mod thread_key;
 
 pub(crate) use background::Chore;
 pub(crate) use deadline::Deadline;
+pub(crate) use errands::{leave_errand, run_errands};
 pub(crate) use helpers::{Padded, lock_std, push_pruning, unique_id};
 pub(crate) use lock::{Guard, Lock};
 pub(crate) use mutex::{Condvar, Gate, Mutex};

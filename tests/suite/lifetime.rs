@@ -163,7 +163,7 @@ fn close_is_final() {
     }
 }
 
-/// Waits for the background thread, for a minute at most.
+/// Waits for a minute at most.
 #[cfg(not(miri))]
 fn comes_true(condition: impl Fn() -> bool) -> bool {
     let mut waits = (0..1200).map(|_| std::thread::sleep(std::time::Duration::from_millis(50)));
@@ -172,7 +172,7 @@ fn comes_true(condition: impl Fn() -> bool) -> bool {
 
 #[cfg(not(miri))]
 #[test]
-fn a_dropped_managers_pending_memory_goes_with_no_further_call() {
+fn a_dropped_managers_pending_memory_goes_when_another_is_built() {
     let rigs: Vec<_> = Rig::all().collect();
     for rig in &rigs {
         let (manager, queue) = (rig.manager(), Queue::stalled());
@@ -183,7 +183,10 @@ fn a_dropped_managers_pending_memory_goes_with_no_further_call() {
         assert!(rig.device.bytes_held() >= 8 * MIB);
         queue.stream.resume();
     }
-    assert!(comes_true(|| rigs.iter().all(|rig| rig.device.regions() == 0)));
+    assert!(comes_true(|| {
+        drop(Rig::virtual_arena().manager());
+        rigs.iter().all(|rig| rig.device.regions() == 0)
+    }));
 }
 
 #[cfg(not(miri))]

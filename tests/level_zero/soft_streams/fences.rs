@@ -137,7 +137,11 @@ fn a_context_that_is_dropped_with_work_queued_goes_after_that_work() {
     assert_eq!(soft.calls("zeContextDestroy"), destroyed);
     soft.reset();
     let mut waits = (0..600).map(|_| std::thread::sleep(std::time::Duration::from_millis(50)));
-    assert!(waits.any(|()| soft.calls("zeContextDestroy") > destroyed));
+    let mapping = |(): &()| Ok(subpool::SubPool::new(subpool::providers::Host::new()));
+    let other = subpool::PoolManager::<(), subpool::strategies::Arena, _>::builder(mapping)
+        .build()
+        .unwrap();
+    assert!(waits.any(|()| other.maintain().is_ok() && soft.calls("zeContextDestroy") > destroyed));
 }
 
 #[test]
