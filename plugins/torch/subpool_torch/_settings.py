@@ -41,5 +41,6 @@ def _apply(settings: str) -> None:
     parts = [part for part in settings.split(",") if not re.match(r"\s*(backend\s*:|$)", part)]
     if not any(re.match(r"\s*expandable_segments\s*:", part) for part in parts):
         parts.append("expandable_segments:True")
-    torch._C._accelerator_setAllocatorSettings(",".join(parts))
+    # The environment comes first, as PyTorch's first use of its settings reads that too.
     os.environ.update(dict.fromkeys(_VARIABLES, ",".join(parts)))
+    torch._C._accelerator_setAllocatorSettings(",".join(parts))
