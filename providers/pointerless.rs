@@ -8,6 +8,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 
 use super::vacancies::Vacancies;
 use crate::sync::lock_std as lock;
+use crate::sync::process::between_forks;
 use crate::{Attachment, Capabilities, Error, ErrorKind, Provider, RegionRequest};
 
 /// The largest alignment that a block can have.
@@ -93,10 +94,12 @@ unsafe impl<F: RegionFactory> Provider for Pointerless<F> {
         let length = length_for(request);
         let none =
             || Error::new(ErrorKind::OutOfMemory, "there are no addresses left to name it by");
-        let address = lock(&ADDRESSES).take(length, length.min(LARGEST_ALIGN)).ok_or_else(none)?;
+        let address = between_forks(|| lock(&ADDRESSES).take(length, length.min(LARGEST_ALIGN)))
+            .ok_or_else(none)?;
         let base = NonNull::new(without_provenance_mut(address)).ok_or_else(none)?;
         let region = self.factory.create(request.size());
-        let region = region.inspect_err(|_| lock(&ADDRESSES).put(address, length))?;
+        let region =
+            region.inspect_err(|_| between_forks(|| lock(&ADDRESSES).put(address, length)))?;
         lock(&self.regions).insert(base.addr(), Arc::new(region));
         Ok(base)
     }
@@ -106,7 +109,7 @@ unsafe impl<F: RegionFactory> Provider for Pointerless<F> {
         let region = self.region(base).ok_or_else(foreign)?;
         self.factory.destroy(&region, request.size())?;
         lock(&self.regions).remove(&base.addr());
-        lock(&ADDRESSES).put(base.addr().get(), length_for(request));
+        between_forks(|| lock(&ADDRESSES).put(base.addr().get(), length_for(request)));
         Ok(())
     }
 

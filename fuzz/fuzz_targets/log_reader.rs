@@ -2,11 +2,7 @@
 
 #![no_main]
 
-#[allow(dead_code, unused_imports, reason = "the command's reader, of which this needs a part")]
-#[path = "../../tools/cli/src/log/mod.rs"]
-mod log;
-
-use log::Kind;
+use subpool_log::Kind;
 
 /// A start for each format, which the fuzzer would be slow to find.
 const STARTS: [&[u8]; 5] = [
@@ -18,7 +14,7 @@ const STARTS: [&[u8]; 5] = [
 ];
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let read = |start: &&[u8]| log::read(&[start, bytes].concat()[..], None).ok();
+    let read = |start: &&[u8]| subpool_log::read(&[start, bytes].concat()[..], None).ok();
     for log in STARTS.iter().filter_map(read).flatten() {
         let (mut slots, mut peak) = (vec![0; log.slots], 0);
         for event in &log.events {

@@ -12,6 +12,7 @@ use libc::{MAP_FAILED, MAP_FIXED, MAP_SHARED, PROT_NONE, PROT_READ, PROT_WRITE};
 use super::system::{failure, last_error, mmap};
 use crate::providers::vacancies::Vacancies;
 use crate::sync::lock_std as lock;
+use crate::sync::process::Maker;
 use crate::{Error, ErrorKind, PageHandle, PageHandles};
 
 /// A page's handle is its offset in the file. Clones are the same file.
@@ -24,7 +25,7 @@ pub(super) struct MemoryFile {
 #[derive(Debug)]
 struct State {
     /// Made on first use, and then open for good.
-    file: Option<File>,
+    file: Option<(File, Maker)>,
     len: usize,
     vacancies: Vacancies,
     /// The size and the offset of each mapping, by address.
@@ -49,6 +50,7 @@ impl MemoryFile {
     /// Takes `size` bytes of the file, which read as zero, and returns their offset.
     fn take(&self, size: usize) -> Result<usize, Error> {
         let mut state = self.state();
+        state.file()?;
         let full = || Error::new(ErrorKind::OutOfMemory, "the memory file is full");
         let offset = state.vacancies.take(size, self.page_size).ok_or_else(full)?;
         state.reach(offset + size).inspect_err(|_| state.vacancies.put(offset, size))?;
@@ -57,6 +59,9 @@ impl MemoryFile {
 
     /// Gives the memory of bytes that were taken back to the system.
     fn put(&self, offset: usize, size: usize) -> Result<(), Error> {
+        if self.state().is_parents() {
+            return Ok(());
+        }
         let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;
         // SAFETY: the file is open, and the call takes no pointer.
         if unsafe { libc::fallocate(self.descriptor()?, mode, offset as i64, size as i64) } != 0 {
@@ -115,8 +120,17 @@ impl MemoryFile {
 }
 
 impl State {
+    /// Whether this is a forked child, to which none of the file's bytes belong.
+    fn is_parents(&self) -> bool {
+        self.file.as_ref().is_some_and(|(_, maker)| maker.is_parent())
+    }
+
     fn file(&mut self) -> Result<&File, Error> {
-        if let Some(ref file) = self.file {
+        if self.is_parents() {
+            let message = "these shared pages are the parent process's: make a new `Host`";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        if let Some((ref file, _)) = self.file {
             return Ok(file);
         }
         let flags = libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING;
@@ -133,7 +147,7 @@ impl State {
         if unsafe { libc::fcntl(descriptor, libc::F_ADD_SEALS, seals) } != 0 {
             return Err(last_error("fcntl"));
         }
-        Ok(self.file.insert(file))
+        Ok(&self.file.insert((file, Maker::this_process())).0)
     }
 
     fn reach(&mut self, len: usize) -> Result<(), Error> {

@@ -1,12 +1,13 @@
 //! A manager's calls, as version 2 of the CSV log. `docs/logs.md` has the format.
 
 use std::fmt::{self, Write as _};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::Instant;
 
 use hashbrown::{HashMap, HashSet};
 
+use super::log_file::LogFile;
 use crate::backing::Settings;
 use crate::error::{Error, ErrorKind, contain};
 use crate::order::{Event, Progress, Timeline, Watch};
@@ -19,7 +20,7 @@ pub(crate) struct Log {
 }
 
 struct State {
-    writer: BufWriter<Box<dyn Write + Send>>,
+    writer: LogFile,
     started: Instant,
     /// The size that each live block was asked for with, which its free repeats.
     sizes: HashMap<usize, usize>,
@@ -60,7 +61,7 @@ impl Cells {
 impl Log {
     pub(crate) fn new(writer: Box<dyn Write + Send>, settings: &Settings) -> Self {
         let mut state = State {
-            writer: BufWriter::new(writer),
+            writer: LogFile::new(writer),
             started: Instant::now(),
             sizes: HashMap::new(),
             behind: HashMap::new(),
@@ -152,10 +153,7 @@ impl Log {
 }
 
 impl State {
-    fn write(
-        &mut self,
-        write: impl FnOnce(&mut BufWriter<Box<dyn Write + Send>>) -> io::Result<()>,
-    ) {
+    fn write(&mut self, write: impl FnOnce(&mut LogFile) -> io::Result<()>) {
         if self.failure.is_none() {
             let failed =
                 |error| Error::new(ErrorKind::Io, format!("cannot write the log: {error}"));

@@ -8,6 +8,7 @@ mod handle;
 mod idle;
 mod keys;
 mod log;
+mod log_file;
 mod lookup;
 mod orphans;
 mod pool_manager;

@@ -14,6 +14,7 @@ use crate::error::{Error, ErrorKind};
 use crate::manager::Registry;
 use crate::pool::Hold;
 use crate::sync::lock_std as lock;
+use crate::sync::process::without_signals;
 
 /// Exports blocks of any manager. One is enough for a process.
 ///
@@ -117,7 +118,8 @@ impl Exporter {
 fn spawn(work: impl FnOnce() + Send + 'static) -> Result<(), Error> {
     let failed =
         |error| Error::new(ErrorKind::Io, format!("cannot start a thread for sharing: {error}"));
-    thread::Builder::new().name("subpool-sharing".into()).spawn(work).map(drop).map_err(failed)
+    let builder = thread::Builder::new().name("subpool-sharing".into());
+    without_signals(|| builder.spawn(work)).map(drop).map_err(failed)
 }
 
 /// Answers one importer. Its holds end with its socket, however its process ends.

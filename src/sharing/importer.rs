@@ -1,5 +1,6 @@
 //! Opening other processes' blocks.
 
+use std::cell::Cell;
 use std::fmt;
 use std::ops::Range;
 use std::ptr::NonNull;
@@ -8,7 +9,7 @@ use std::sync::{Arc, Mutex, Weak};
 use hashbrown::HashMap;
 
 use super::handle::Handle;
-use super::wire::{BATCH, Message, Socket, kind, lacks_descriptors};
+use super::wire::{BATCH, Message, Socket, has_timed_out, kind, lacks_descriptors};
 use crate::contract::sharing::Piece;
 use crate::error::{Error, ErrorKind};
 use crate::manager::SubPoolHandle;
@@ -39,6 +40,9 @@ struct Connection {
 
 struct State {
     socket: Socket,
+    /// Set once an answer is overdue, after which nothing more is asked. The socket stays open, so an
+    /// exporter that was only slow keeps the blocks until the last of them is closed here.
+    is_silent: Cell<bool>,
     /// What is mapped, by its addresses in the exporter, each with how many open blocks are in it.
     windows: HashMap<Range<usize>, (NonNull<u8>, usize)>,
 }
@@ -58,7 +62,7 @@ impl Importer {
     /// # Errors
     ///
     /// A handle that is cut short, stale, or of another user or kind of provider, is
-    /// [`InvalidHandle`](ErrorKind::InvalidHandle).
+    /// [`InvalidHandle`](ErrorKind::InvalidHandle). So is one whose exporter does not answer in 5 seconds.
     pub fn open(&self, handle: &[u8]) -> Result<Imported, Error> {
         let opened = Handle::parse(handle)
             .and_then(|handle| self.connection(handle.exporter)?.open(handle.export));
@@ -67,11 +71,13 @@ impl Importer {
 
     fn connection(&self, exporter: u64) -> Result<Arc<Connection>, Error> {
         let mut connections = lock(&self.0.connections);
-        if let Some(connection) = connections.get(&exporter).and_then(Weak::upgrade) {
+        let known = connections.get(&exporter).and_then(Weak::upgrade);
+        if let Some(connection) = known.filter(|known| lock(&known.state).is_usable()) {
             return Ok(connection);
         }
+        let socket = Socket::connect(exporter)?;
         let state =
-            Mutex::new(State { socket: Socket::connect(exporter)?, windows: HashMap::new() });
+            Mutex::new(State { socket, is_silent: Cell::new(false), windows: HashMap::new() });
         let connection = Arc::new(Connection { pool: self.0.pool.clone(), state });
         connections.retain(|_, other| other.strong_count() > 0);
         connections.insert(exporter, Arc::downgrade(&connection));
@@ -80,12 +86,24 @@ impl Importer {
 }
 
 impl State {
+    fn is_usable(&self) -> bool {
+        !self.is_silent.get() && !self.socket.is_parents()
+    }
+
     fn ask(&self, kind: u64, export: u64, [address, count]: [usize; 2]) -> Result<Message, Error> {
         let stale =
             |why| Error::new(ErrorKind::InvalidHandle, format!("the handle is stale: {why}"));
+        let silent = || stale("its exporter does not answer");
+        if self.is_silent.get() {
+            return Err(silent());
+        }
         let sent = self.socket.send(&Message::new(kind, [export, address as u64, count as u64, 0]));
-        let answer = sent.ok().map(|()| self.socket.receive()).transpose()?.flatten();
-        match answer.ok_or_else(|| stale("its exporter has gone"))? {
+        let answer = sent.ok().map(|()| self.socket.receive()).transpose();
+        if answer.as_ref().is_err_and(has_timed_out) {
+            self.is_silent.set(true);
+            return Err(silent());
+        }
+        match answer?.flatten().ok_or_else(|| stale("its exporter has gone"))? {
             answer if answer.kind == kind::ANSWER => Ok(answer),
             answer if answer.kind == kind::STALE => Err(stale("the block is no longer exported")),
             answer => {

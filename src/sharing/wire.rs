@@ -3,8 +3,10 @@
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
 
 use rustix::io::{Errno, retry_on_intr};
+use rustix::net::sockopt::Timeout;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix, SocketFlags,
@@ -13,6 +15,11 @@ use rustix::net::{
 
 use crate::contract::sharing::Piece;
 use crate::error::{Error, ErrorKind};
+use crate::sync::process::Maker;
+
+/// How long an importer waits for an answer. A socket stays open after its exporter has died, for as
+/// long as a child of that lives.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 /// What a message is. A request's first number is an export.
 pub(super) mod kind {
@@ -92,7 +99,7 @@ pub(super) fn random_number() -> Result<u64, Error> {
 }
 
 /// A socket whose name is in no file system, so that nothing is left behind.
-pub(super) struct Socket(OwnedFd);
+pub(super) struct Socket(OwnedFd, Maker);
 
 impl Socket {
     fn new(exporter: u64) -> Result<(Self, SocketAddrUnix), Errno> {
@@ -103,7 +110,7 @@ impl Socket {
             None,
         )?;
         Ok((
-            Self(socket),
+            Self(socket, Maker::this_process()),
             SocketAddrUnix::new_abstract_name(format!("subpool-{exporter:016x}").as_bytes())?,
         ))
     }
@@ -118,16 +125,22 @@ impl Socket {
     pub(super) fn accept(&self) -> Option<Result<Self, Error>> {
         match retry_on_intr(|| net::accept_with(&self.0, SocketFlags::CLOEXEC)) {
             Err(Errno::INVAL) => None,
-            accepted => Some(accepted.map(Self).map_err(failed)),
+            accepted => Some(accepted.map(|peer| Self(peer, self.1)).map_err(failed)),
         }
     }
 
     pub(super) fn shut(&self) {
-        let _ = net::shutdown(&self.0, Shutdown::Both);
+        if !self.1.is_parent() {
+            let _ = net::shutdown(&self.0, Shutdown::Both);
+        }
     }
 
     pub(super) fn connect(exporter: u64) -> Result<Self, Error> {
         let (socket, name) = Self::new(exporter).map_err(failed)?;
+        for direction in [Timeout::Send, Timeout::Recv] {
+            net::sockopt::set_socket_timeout(&socket.0, direction, Some(PATIENCE))
+                .map_err(failed)?;
+        }
         retry_on_intr(|| net::connect(&socket.0, &name)).map_err(|error| match error {
             Errno::CONNREFUSED => Error::new(
                 ErrorKind::InvalidHandle,
@@ -143,12 +156,19 @@ impl Socket {
         }
     }
 
+    pub(super) fn is_parents(&self) -> bool {
+        self.1.is_parent()
+    }
+
     pub(super) fn is_same_user(&self) -> bool {
         net::sockopt::socket_peercred(&self.0)
             .is_ok_and(|peer| peer.uid == rustix::process::geteuid())
     }
 
     pub(super) fn send(&self, message: &Message) -> Result<(), Error> {
+        if self.1.is_parent() {
+            return Err(Error::new(ErrorKind::Unsupported, "the socket is the parent process's"));
+        }
         let words = [message.kind].into_iter().chain(message.numbers);
         let bytes: Vec<_> = words
             .flat_map(u64::to_le_bytes)
@@ -195,4 +215,9 @@ impl Socket {
             Message { kind, numbers, bytes: rest.into(), descriptors }
         }))
     }
+}
+
+/// Whether the other end has said nothing within [`PATIENCE`].
+pub(super) fn has_timed_out(error: &Error) -> bool {
+    error.code() == Some(Errno::AGAIN.raw_os_error().into())
 }

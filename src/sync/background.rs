@@ -50,7 +50,10 @@ impl Chore {
         if cfg!(any(loom, miri)) {
             return Self(slot);
         }
-        REGISTERED.call_once(|| process::register(at_exit, [before_fork, in_parent, in_child]));
+        REGISTERED.call_once(|| {
+            process::on_exit(at_exit);
+            process::on_fork([before_fork, in_parent, in_child]);
+        });
         let mut chores = lock(&CHORES);
         chores.slots.push(slot.clone());
         let has_ended = chores.worker.as_ref().is_none_or(|worker| worker.keep_going.is_none());

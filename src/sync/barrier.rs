@@ -7,7 +7,6 @@ pub(super) use platform::{Barrier, is_available};
 
 #[cfg(all(target_os = "linux", not(loom), not(miri)))]
 mod platform {
-    use std::sync::OnceLock;
     use std::sync::atomic::Ordering::{Relaxed, SeqCst};
     use std::sync::atomic::{AtomicBool, compiler_fence};
     use std::time::Duration;
@@ -24,9 +23,14 @@ mod platform {
 
     /// The first call registers the process with the kernel, which can take milliseconds.
     pub(crate) fn is_available() -> bool {
-        static IS_REGISTERED: OnceLock<bool> = OnceLock::new();
-        *IS_REGISTERED.get_or_init(|| membarrier(REGISTER_PRIVATE_EXPEDITED))
-            && !HAS_FAILED.load(Relaxed)
+        // Not a `Once`, which a fork could leave running. Registering twice does no harm.
+        static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
+        if !IS_REGISTERED.load(SeqCst) && !HAS_FAILED.load(Relaxed) {
+            let outcome =
+                if membarrier(REGISTER_PRIVATE_EXPEDITED) { &IS_REGISTERED } else { &HAS_FAILED };
+            outcome.store(true, SeqCst);
+        }
+        !HAS_FAILED.load(Relaxed)
     }
 
     /// The barrier between one thread, which issues the light half, and all the others.

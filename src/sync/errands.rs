@@ -8,6 +8,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use super::helpers::lock_std as lock;
+use super::process::{Maker, between_forks};
 
 /// An errand is tried no more often than this, so that many of them slow no caller.
 const PAUSE: Duration = Duration::from_secs(1);
@@ -17,7 +18,7 @@ static ERRANDS: Mutex<VecDeque<Errand>> = Mutex::new(VecDeque::new());
 
 struct Errand {
     due: Instant,
-    process: u32,
+    maker: Maker,
     work: Box<dyn FnMut() -> bool + Send>,
 }
 
@@ -29,22 +30,19 @@ pub(crate) fn leave_errand(work: impl FnMut() -> bool + Send + 'static) {
 }
 
 fn queue(work: Box<dyn FnMut() -> bool + Send>) {
-    lock(&ERRANDS).push_back(Errand {
-        due: Instant::now() + PAUSE,
-        process: std::process::id(),
-        work,
-    });
+    let errand = Errand { due: Instant::now() + PAUSE, maker: Maker::this_process(), work };
+    between_forks(|| lock(&ERRANDS).push_back(errand));
 }
 
 /// Tries the errands that are due. The caller holds no lock.
 pub(crate) fn run_errands() {
-    let due: Vec<_> = {
-        let Ok(mut errands) = ERRANDS.try_lock() else { return };
+    let due: Vec<_> = between_forks(|| {
+        let mut errands = lock(&ERRANDS);
         let count = errands.iter().take_while(|errand| errand.due <= Instant::now()).count();
         errands.drain(..count).collect()
-    };
+    });
     for mut errand in due {
-        if errand.process != std::process::id() {
+        if errand.maker.is_parent() {
             // What a parent left is not its forked child's to give back.
             std::mem::forget(errand);
         } else if !(errand.work)() {

@@ -12,7 +12,7 @@ pub(crate) mod kind;
 mod lock;
 mod mutex;
 mod once;
-mod process;
+pub(crate) mod process;
 mod readers;
 mod shim;
 mod stamp;

@@ -77,7 +77,7 @@ mod platform {
         (fn $name:ident() -> $type:ty = $value:expr) => {
             fn $name<R>(visit: impl FnOnce(&$type) -> R) -> R {
                 static GLOBAL: $type = $value;
-                visit(&GLOBAL)
+                $crate::sync::process::between_forks(|| visit(&GLOBAL))
             }
         };
     }

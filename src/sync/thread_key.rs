@@ -49,7 +49,8 @@ mod posix {
         }
 
         pub(crate) fn with<R>(&self, visit: impl FnOnce(&T) -> R) -> Option<R> {
-            let key = self.0.get_or_init(Self::create).filter(|_| !IS_ENDING.get())?;
+            let key =
+                self.0.get().unwrap_or_else(|| self.first_use()).filter(|_| !IS_ENDING.get())?;
             // SAFETY: the key is valid, and holds null or a box that lasts until `destroy`.
             unsafe {
                 if libc::pthread_getspecific(key).is_null() {
@@ -62,18 +63,24 @@ mod posix {
             }
         }
 
-        fn create() -> Option<libc::pthread_key_t> {
-            let mut key = 0;
-            // SAFETY: the pointers are to values of the right types, and a library's name lasts.
+        #[cold]
+        fn first_use(&self) -> &Option<libc::pthread_key_t> {
+            // `destroy` must still be there when a thread ends, so a plug-in is never unloaded.
+            // SAFETY: the pointer is to a value of the right type, and a library's name lasts.
             unsafe {
-                // `destroy` must still be there when a thread ends, so a plug-in is never unloaded.
                 let mut library: libc::Dl_info = std::mem::zeroed();
                 if libc::dladdr(Self::destroy as *const c_void, &mut library) != 0 {
                     let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
                     libc::dlopen(library.dli_fname, flags);
                 }
-                (libc::pthread_key_create(&mut key, Some(Self::destroy)) == 0).then_some(key)
             }
+            let create = || {
+                let mut key = 0;
+                // SAFETY: the pointer is to a key.
+                (unsafe { libc::pthread_key_create(&mut key, Some(Self::destroy)) } == 0)
+                    .then_some(key)
+            };
+            crate::sync::process::between_forks(|| self.0.get_or_init(create))
         }
 
         unsafe extern "C" fn destroy(value: *mut c_void) {

@@ -5,6 +5,8 @@ mod allocator;
 mod cases;
 mod common;
 mod faults;
+#[cfg(all(target_os = "linux", not(miri)))]
+mod forks;
 mod front_door;
 mod hostile;
 mod keys;

@@ -2,7 +2,9 @@
 
 use std::ffi::{OsStr, c_char, c_void};
 use std::fs::File;
+use std::io;
 use std::mem::MaybeUninit;
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -66,7 +68,7 @@ pub struct ManagerDesc {
     smallest_region: usize,
     /// How long a request that would otherwise fail waits for pending frees. 1000 by default.
     pending_timeout_ms: u64,
-    /// A file to record every call in, for `subpool replay`. May be null.
+    /// A file to record every call in, for `subpool replay`. May be null. No other manager may be writing it.
     log_path: *const c_char,
 }
 
@@ -86,7 +88,7 @@ impl ManagerDesc {
             let failed = |error| {
                 Error::new(ErrorKind::Io, format!("cannot create the log {path:?}: {error}"))
             };
-            File::create(OsStr::from_bytes(path.to_bytes())).map_err(failed)
+            create_log(OsStr::from_bytes(path.to_bytes())).map_err(failed)
         });
         let log = log.transpose()?;
 
@@ -127,6 +129,22 @@ impl ManagerDesc {
         }
         log.into_iter().fold(builder, subpool::Builder::log).build().map(Manager)
     }
+}
+
+/// Empties or makes the file, unless another manager is writing it: their rows would be mixed up.
+fn create_log(path: &OsStr) -> io::Result<File> {
+    let file = File::options().write(true).create(true).truncate(false).open(path)?;
+    if file.metadata()?.is_file() {
+        // SAFETY: the file is open. The lock lasts until it is closed.
+        let is_locked =
+            unsafe { libc::flock(file.as_raw_fd(), libc::LOCK_EX | libc::LOCK_NB) } == 0;
+        // Some file systems have no locks.
+        if !is_locked && io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock {
+            return Err(io::Error::other("another manager is writing it"));
+        }
+        file.set_len(0)?;
+    }
+    Ok(file)
 }
 
 /// It reserves nothing until a key is used.

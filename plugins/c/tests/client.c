@@ -1,10 +1,12 @@
 // Every function of the C library, as a C program uses it.
 
 #define _GNU_SOURCE
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <subpool.h>
@@ -418,12 +420,33 @@ static void sharing(void) {
     OK(subpool_pool_get(manager, OTHER, &pool));
     FAILS(subpool_import_open(pool, bytes, size - 1, &ptr, &imported), SUBPOOL_INVALID_HANDLE, "23 bytes");
     OK(subpool_import_open(pool, bytes, size, &ptr, &imported));
+    // The exporter's threads are running, and must leave the program its signals.
+    sigset_t wanted;
+    int taken;
+    sigemptyset(&wanted), sigaddset(&wanted, SIGTERM), sigprocmask(SIG_BLOCK, &wanted, NULL);
+    CHECK(kill(getpid(), SIGTERM) == 0 && usleep(100000) == 0 && sigwait(&wanted, &taken) == 0);
     subpool_export_end(exported);
     OK(subpool_free(context, block, NULL));
     CHECK(ptr != block && !strcmp(ptr, "shared") && info_of(ptr).is_imported && stats_of(manager).pending == MIB);
     OK(subpool_import_close(imported));
     subpool_pool_destroy(pool);
     close_clean(manager);
+}
+
+static void a_log_has_one_writer_and_is_whole_at_exit(void) {
+    char path[] = "/tmp/subpool-log-XXXXXX", text[1024] = "";
+    int file = mkstemp(path), status;
+    if (fork() == 0) {
+        static subpool_manager *first, *second;
+        subpool_manager_desc desc = {.struct_size = sizeof desc, .provider = host, .log_path = path};
+        OK(subpool_manager_create(context, &desc, &first));
+        allocate(first, 12345, NULL);
+        FAILS(subpool_manager_create(context, &desc, &second), SUBPOOL_IO_FAILED, "another manager is writing it");
+        exit(0);
+    }
+    CHECK(wait(&status) > 0 && status == 0);
+    CHECK(read(file, text, sizeof text - 1) > 0 && strstr(text, "Thread,") == text && strstr(text, ",12345,"));
+    close(file), unlink(path);
 }
 
 // An abandoned manager leaks its providers on purpose, so this is the end.
@@ -444,6 +467,7 @@ int main(int count, char **arguments) {
     bad_arguments();
     mapping_tags_and_limits();
     usm_settings_and_log();
+    a_log_has_one_writer_and_is_whole_at_exit();
     own_provider_says_what_blocks_may_share();
     own_provider_and_shortage();
     memory_without_pointers();

@@ -14,7 +14,7 @@ static HAS_SERVED: AtomicBool = AtomicBool::new(false);
 
 struct Live {
     manager: Manager,
-    tracer: Option<Arc<Tracer>>,
+    tracer: Arc<Tracer>,
     /// A forked child leaves its parent's pools alone.
     process: u32,
 }
@@ -22,8 +22,7 @@ struct Live {
 impl Live {
     fn end(self) {
         if self.process == std::process::id() {
-            let _ = self.manager.flush_log();
-            self.tracer.inspect(|tracer| tracer.print_totals(self.manager.stats()));
+            self.tracer.print_totals(self.manager.stats());
         }
     }
 }
@@ -32,10 +31,11 @@ fn live() -> MutexGuard<'static, Vec<Live>> {
     LIVE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Has a pool's log flushed and its counters printed: by [`leave`], or else at exit.
+/// Has a traced pool's counters printed: by [`leave`], or else at exit.
 pub(crate) fn enter(manager: &Manager, tracer: Option<Arc<Tracer>>) {
     HAS_SERVED.store(true, Relaxed);
-    live().push(Live { manager: manager.clone(), tracer, process: std::process::id() });
+    let process = std::process::id();
+    live().extend(tracer.map(|tracer| Live { manager: manager.clone(), tracer, process }));
 }
 
 pub(crate) fn leave(manager: &Manager) {

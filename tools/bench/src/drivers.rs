@@ -14,8 +14,8 @@ use subpool::testing::{Simulated, SimulatedStream};
 use subpool::{
     MemoryType, PoolManager, Provider, RegionRequest, StreamHandle, SubPool, SubPoolHandle,
 };
+use subpool_log::{Event, Kind, Log};
 
-use crate::log::{self, Event, Kind, Log};
 use crate::measure::{Spread, header, interleave, row, time_each};
 
 pub fn level_zero(runs: usize) -> Result<()> {
@@ -83,8 +83,9 @@ fn pass_through(pool: &SubPoolHandle, log: &Log, streams: &[StreamHandle]) -> f6
 
 /// A log's allocations and frees. Those with no stream go on the first.
 fn read(path: &Path) -> Result<Log> {
-    let mut log =
-        log::read(File::open(path)?, None).with_context(|| path.display().to_string())?.remove(0);
+    let mut log = subpool_log::read(File::open(path)?, None)
+        .with_context(|| path.display().to_string())?
+        .remove(0);
     log.events.retain(|event| event.kind != Kind::Other);
     let streams = log.streams;
     let unordered = log.events.iter_mut().filter(|event| event.stream as usize >= streams);

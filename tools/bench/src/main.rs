@@ -4,9 +4,6 @@ mod chart;
 mod contenders;
 mod drivers;
 mod growth;
-#[allow(dead_code, unused_imports, reason = "the command's reader, of which this needs a part")]
-#[path = "../../cli/src/log/mod.rs"]
-mod log;
 mod lru;
 mod measure;
 mod peers;

@@ -1,8 +1,8 @@
 //! Which candidate to recommend.
 
-use crate::log::Log;
 use crate::replay::Run;
 use crate::settings::{Candidate, Strategy};
+use subpool_log::Log;
 
 /// A log counts as this many events longer, as the driver calls of a short one cost nothing noticeable.
 const MORE_EVENTS: f64 = 10_000.0;

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
+use subpool_log::Stream2;
 
-use crate::log::Stream2;
 use crate::settings::{Settings, Strategy, above_zero};
 
 /// Pick a pool strategy from evidence

@@ -8,9 +8,9 @@ use subpool::providers::cuda::{self, CudaStream};
 use subpool::providers::level_zero::{self, LevelZeroStream};
 use subpool::testing::{Paging, Simulated};
 use subpool::{DeviceId, Error, MemoryType, Provider, Stream};
+use subpool_log::KeyFacts;
 
 use crate::args::{PagingChoice, ProviderChoice, Scene};
-use crate::log::KeyFacts;
 
 pub struct Backend<'a> {
     pub scene: &'a Scene,

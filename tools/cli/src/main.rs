@@ -5,7 +5,6 @@ mod args;
 mod backend;
 mod devices;
 mod html;
-mod log;
 mod memory;
 mod player;
 mod replay;
@@ -145,16 +144,16 @@ fn read(path: &Path, scene: &Scene) -> Result<Vec<Input>> {
     let from_file = || {
         let file = File::open(path)?;
         let size = file.metadata()?.len();
-        if size > log::MAX_BYTES {
-            return Err(log::too_large().into());
+        if size > subpool_log::MAX_BYTES {
+            return Err(subpool_log::too_large().into());
         }
         let progress = progress(size, "reading");
-        let logs = log::read(progress.wrap_read(file), scene.stream_2);
+        let logs = subpool_log::read(progress.wrap_read(file), scene.stream_2);
         progress.finish_and_clear();
         logs
     };
     let logs = if path == Path::new("-") {
-        log::read(io::stdin().lock(), scene.stream_2)
+        subpool_log::read(io::stdin().lock(), scene.stream_2)
     } else {
         from_file()
     };

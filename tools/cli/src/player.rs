@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use subpool::strategies::AnyStrategy;
 use subpool::{Error, ErrorKind, PoolManager, PrivatePool, Provider, SubPool, SubPoolHandle};
+use subpool_log::{After, Event, KeyFacts, Kind, Log, Other};
 
 use crate::backend::Backend;
-use crate::log::{After, Event, KeyFacts, Kind, Log, Other};
 use crate::settings::Candidate;
 use crate::streams::Streams;
 

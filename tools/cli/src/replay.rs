@@ -6,9 +6,9 @@ use anyhow::Result;
 use indicatif::ProgressBar;
 use serde::Serialize;
 use subpool::{RegionSnapshot, Stats};
+use subpool_log::{Kind, Log, Skipped, SnapshotFacts};
 
 use crate::backend::Backend;
-use crate::log::{Kind, Log, Skipped, SnapshotFacts};
 use crate::player::Player;
 use crate::settings::{Candidate, Strategy};
 use crate::shadow::Shadow;

@@ -5,10 +5,10 @@ use std::fmt;
 use anyhow::Result;
 use indicatif::{HumanBytes, HumanCount};
 use serde::Serialize;
+use subpool_log::Log;
 
 use crate::advice::{Input, Trial, choose};
 use crate::args::Scene;
-use crate::log::Log;
 use crate::replay::Run;
 use crate::settings::Strategy;
 

@@ -6,10 +6,10 @@ use std::time::Duration;
 use anyhow::Result;
 use indicatif::ProgressBar;
 use rayon::prelude::*;
+use subpool_log::Other;
 
 use crate::advice::{Input, Trial};
 use crate::backend::Backend;
-use crate::log::Other;
 use crate::replay;
 use crate::settings::{Candidate, Settings, Strategy};
 

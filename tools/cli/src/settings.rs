@@ -10,8 +10,7 @@ use subpool::strategies::{
 };
 use subpool::usm::{UsmKey, UsmSettings, UsmStrategy};
 use subpool::{Builder, DeviceId, Provider, SubPool};
-
-use crate::log::{KeyFacts, Log};
+use subpool_log::{KeyFacts, Log};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -1,8 +1,7 @@
 //! The live blocks, kept apart from the pool, to check that no two overlap.
 
 use std::collections::BTreeMap;
-
-use crate::log::{Event, Kind};
+use subpool_log::{Event, Kind};
 
 #[derive(Default)]
 pub struct Shadow {

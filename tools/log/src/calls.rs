@@ -11,7 +11,7 @@ use super::own::Own;
 use super::rows::{Row, Rows};
 
 /// What the stream `0x2` means.
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Stream2 {
     /// One stream, as in subpool's own logs
     One,

@@ -1,5 +1,10 @@
 //! Reads allocation logs, in the formats and the shapes in which people have them.
 
+#![allow(
+    missing_docs,
+    reason = "a field or a variant has a comment where its name does not say enough"
+)]
+
 mod builder;
 mod calls;
 mod events;
@@ -18,7 +23,10 @@ use std::io::{BufRead, Read};
 use anyhow::Result;
 
 pub use calls::Stream2;
-pub use events::{After, Event, KeyFacts, Kind, Log, Other, Skipped, SnapshotFacts};
+pub use events::{
+    After, Event, KeyFacts, Kind, Log, ManagerFacts, NO_STREAM, Other, Skipped, SnapshotFacts,
+    UNKNOWN_ALIGN,
+};
 pub use text::{MAX_BYTES, too_large};
 
 use rows::Rows;
