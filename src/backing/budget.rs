@@ -13,7 +13,7 @@ use crate::error::{Error, ErrorKind, Shortage};
 use crate::order::{Ticket, Timeline};
 use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
 use crate::sync::atomic::{AtomicBool, AtomicUsize};
-use crate::sync::{Deadline, Mutex, ThreadId, current_thread, unique_id};
+use crate::sync::{Deadline, Mutex, ThreadId, thread_id, unique_id};
 
 /// A function of the user's.
 pub(crate) struct Hook<F: ?Sized>(pub(crate) Arc<F>);
@@ -262,7 +262,7 @@ impl Budget {
         }
 
         let Some(Hook(callback)) = &self.settings.on_shortage else { return false };
-        let (thread, mut inside) = (current_thread().id(), self.in_callback.lock());
+        let (thread, mut inside) = (thread_id(), self.in_callback.lock());
         if inside.contains(&thread) {
             return false;
         }

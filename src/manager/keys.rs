@@ -11,7 +11,7 @@ use super::handle::SubPoolHandle;
 use crate::error::{Error, ErrorKind};
 use crate::sync::atomic::AtomicPtr;
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use crate::sync::{Condvar, Mutex, Readers, ThreadId, current_thread};
+use crate::sync::{Condvar, Mutex, Readers, ThreadId, thread_id};
 
 struct Entry<K> {
     hash: u64,
@@ -177,7 +177,7 @@ impl<K: Hash + Eq + Clone> KeyTable<K> {
         key: &K,
         make: impl FnOnce(&Arc<K>) -> Result<SubPoolHandle, Error>,
     ) -> Result<SubPoolHandle, Error> {
-        let (hash, key, thread) = (hash_of(key), Arc::new(key.clone()), current_thread().id());
+        let (hash, key, thread) = (hash_of(key), Arc::new(key.clone()), thread_id());
         let mut writer = self.writer.lock();
         loop {
             if let Some(entry) = writer.entries.find(hash, |entry| entry.key == *key) {

@@ -10,7 +10,7 @@ use crate::contract::provider::Provider;
 use crate::error::{Error, ErrorKind};
 use crate::order::{StreamHandle, Timeline};
 use crate::pool::{Blueprint, Caller, Layout};
-use crate::sync::{current_thread, model_is_failing, unique_id};
+use crate::sync::{model_is_failing, thread_id, unique_id};
 
 /// Memory that stays mapped where it is, and that no other pool gets, for as long as a graph may
 /// replay its addresses. From [`PoolManager::private_pool`](crate::PoolManager::private_pool).
@@ -61,7 +61,7 @@ impl PrivatePool {
     /// Serves here what this thread allocates under the pool's key, on any stream that has no route
     /// or on none, until the route is dropped.
     pub fn route_thread(&self) -> Route {
-        self.route(Caller::Thread(current_thread().id()), None)
+        self.route(Caller::Thread(thread_id()), None)
     }
 
     /// Routes `stream` here for the capture of a graph. Call it before the driver's capture begins,

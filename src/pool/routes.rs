@@ -7,15 +7,14 @@ use super::state::{Caller, Pool};
 use crate::backing::Rivals;
 use crate::error::Error;
 use crate::order::Timeline;
-use crate::sync::current_thread;
+use crate::sync::thread_id;
 
 impl Pool {
     /// The private pool that is to serve `request`, if there is one, or why nothing can.
     #[cold]
     pub(super) fn detour(&self, request: &Request<'_>) -> Result<Option<Arc<Self>>, Error> {
         let stream = request.stream.map(|stream| Caller::Stream(stream.id));
-        let (callers, detours) =
-            ([stream, Some(Caller::Thread(current_thread().id()))], self.detours.lock());
+        let (callers, detours) = ([stream, Some(Caller::Thread(thread_id()))], self.detours.lock());
         let route = |caller| detours.routes.iter().rfind(|route| route.0 == caller);
         if let Some((_, private)) = callers.into_iter().flatten().find_map(route) {
             return Ok(Some(private.clone()));

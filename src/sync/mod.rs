@@ -29,8 +29,6 @@ pub(crate) use lock::{Guard, Lock};
 pub(crate) use mutex::{Condvar, Gate, Mutex};
 pub(crate) use once::OnceBox;
 pub(crate) use readers::Readers;
-pub(crate) use shim::{
-    Settled, ThreadId, atomic, current_thread, global, model_is_failing, scaled,
-};
+pub(crate) use shim::{Settled, ThreadId, atomic, global, model_is_failing, scaled, thread_id};
 pub(crate) use stamp::Stamp;
 pub(crate) use tenancy::Tenancy;

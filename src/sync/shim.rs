@@ -43,7 +43,14 @@ settled!(atomic::AtomicU64 => u64, atomic::AtomicPtr<u8> => *mut u8);
 #[cfg(not(loom))]
 mod platform {
     pub(crate) use std::sync::{Condvar, Mutex, MutexGuard, RwLock, atomic};
-    pub(crate) use std::thread::{ThreadId, current as current_thread};
+
+    /// Unlike the standard library's, it can be had while a thread is ending.
+    pub(crate) type ThreadId = u64;
+
+    pub(crate) fn thread_id() -> ThreadId {
+        std::thread_local!(static ID: ThreadId = super::super::helpers::unique_id().get());
+        ID.with(|&id| id)
+    }
 
     pub(crate) struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
 
@@ -95,7 +102,11 @@ mod platform {
 mod platform {
     pub(crate) use loom::cell::UnsafeCell;
     pub(crate) use loom::sync::{Condvar, Mutex, MutexGuard, RwLock, atomic};
-    pub(crate) use loom::thread::{ThreadId, current as current_thread};
+    pub(crate) use loom::thread::ThreadId;
+
+    pub(crate) fn thread_id() -> ThreadId {
+        loom::thread::current().id()
+    }
 
     pub(crate) fn back_off(_round: u32) {
         loom::thread::yield_now();

@@ -228,7 +228,7 @@ typedef struct subpool_manager_desc {
   size_t smallest_region;
   // How long a request that would otherwise fail waits for pending frees. 1000 by default.
   uint64_t pending_timeout_ms;
-  // A file to record every call in, for `subpool replay`. May be null.
+  // A file to record every call in, for `subpool replay`. May be null. No other manager may be writing it.
   const char *log_path;
 } subpool_manager_desc;
 
