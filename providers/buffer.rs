@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::vacancies::Vacancies;
+use crate::holes::Holes;
 use crate::placement::PAGE;
 use crate::sync::lock_std as lock;
 use crate::{Capabilities, Error, ErrorKind, MemoryType, Provider, RegionRequest};
@@ -28,7 +28,7 @@ pub struct Buffer(Arc<Shared>);
 struct Shared {
     start: NonNull<u8>,
     capabilities: Capabilities,
-    vacancies: Mutex<Vacancies>,
+    holes: Mutex<Holes>,
     _owner: Box<dyn Send>,
 }
 
@@ -75,18 +75,20 @@ impl Buffer {
     ) -> Self {
         let padding = start.addr().get().wrapping_neg() % PAGE;
         let usable = size.saturating_sub(padding) / PAGE * PAGE;
-        let capabilities = Capabilities::new(like.memory_type()).with_cpu_access(like.cpu_access());
+        let capabilities = Capabilities::new(like.memory_type())
+            .with_cpu_access(like.cpu_access())
+            .with_fork_copies(like.fork_copies());
         let capabilities = like.device().into_iter().fold(capabilities, Capabilities::with_device);
         Self(Arc::new(Shared {
             start,
             capabilities: capabilities.with_max_align(1 << 30).with_max_size(usable),
-            vacancies: Mutex::new(Vacancies::new(start.addr().get().wrapping_add(padding), usable)),
+            holes: Mutex::new(Holes::new(start.addr().get().wrapping_add(padding), usable)),
             _owner: Box::new(owner),
         }))
     }
 
-    fn vacancies(&self) -> MutexGuard<'_, Vacancies> {
-        lock(&self.0.vacancies)
+    fn holes(&self) -> MutexGuard<'_, Holes> {
+        lock(&self.0.holes)
     }
 }
 
@@ -97,7 +99,7 @@ unsafe impl Provider for Buffer {
     }
 
     fn allocate(&self, request: RegionRequest) -> Result<NonNull<u8>, Error> {
-        let address = self.vacancies().take(request.size().max(1), request.align());
+        let address = self.holes().take(request.size().max(1), request.align());
         let full = || {
             Error::new(
                 ErrorKind::OutOfMemory,
@@ -110,7 +112,7 @@ unsafe impl Provider for Buffer {
     }
 
     unsafe fn free(&self, base: NonNull<u8>, request: RegionRequest) -> Result<(), Error> {
-        self.vacancies().put(base.addr().get(), request.size().max(1));
+        self.holes().put(base.addr().get(), request.size().max(1));
         Ok(())
     }
 }

@@ -9,7 +9,6 @@ mod host;
 pub mod level_zero;
 mod pointerless;
 mod residency;
-pub(crate) mod vacancies;
 
 pub use buffer::Buffer;
 #[cfg(feature = "cuda")]

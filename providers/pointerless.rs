@@ -6,7 +6,7 @@ use std::num::NonZeroUsize;
 use std::ptr::{NonNull, without_provenance_mut};
 use std::sync::{Arc, LazyLock, Mutex};
 
-use super::vacancies::Vacancies;
+use crate::holes::Holes;
 use crate::sync::lock_std as lock;
 use crate::sync::process::between_forks;
 use crate::{Attachment, Capabilities, Error, ErrorKind, Provider, RegionRequest};
@@ -15,8 +15,8 @@ use crate::{Attachment, Capabilities, Error, ErrorKind, Provider, RegionRequest}
 const LARGEST_ALIGN: usize = 1 << 30;
 
 /// Addresses that no CPU or device has, so that any providers can share a registry.
-static ADDRESSES: LazyLock<Mutex<Vacancies>> =
-    LazyLock::new(|| Mutex::new(Vacancies::new(0x6100 << 48, 1 << 55)));
+static ADDRESSES: LazyLock<Mutex<Holes>> =
+    LazyLock::new(|| Mutex::new(Holes::new(0x6100 << 48, 1 << 55)));
 
 /// Makes regions that have no address, such as Vulkan's `VkDeviceMemory`. For [`Pointerless`].
 pub trait RegionFactory: Send + Sync + 'static {

@@ -6,9 +6,13 @@ compile_error!("subpool needs a 64-bit target");
 // The layers, from the lowest. Each imports only from those before it.
 mod error;
 
+mod holes;
+
 mod contract;
 
 mod sync;
+
+mod state;
 
 mod map;
 
@@ -22,7 +26,11 @@ mod deferred;
 
 mod caches;
 
+mod pressure;
+
 mod pool;
+
+mod abilities;
 
 mod manager;
 

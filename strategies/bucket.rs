@@ -10,6 +10,8 @@ use crate::{Capabilities, Error, ErrorKind, Strategy};
 
 /// From this capacity on, a class keeps about all that it has, so the manager may as well park it.
 const AMPLE_CAPACITY: usize = 256;
+/// Each thread has a slab of each class that it uses, so larger ones would multiply what is reserved.
+const LARGEST_SLAB: usize = 16 << 20;
 
 /// The powers of two from 8 bytes to 4 TiB, and their midpoints.
 const CLASSES: [usize; 79] = {
@@ -74,7 +76,8 @@ impl BucketConfig {
         self
     }
 
-    /// The smallest slab, up to 1 GiB; the provider's granularity if that is more. 64 KiB by default.
+    /// The smallest slab; the provider's granularity if that is more. 64 KiB by default. It may be up to
+    /// 1 GiB, and more than 16 MiB counts as that, since each thread has slabs of its own.
     #[must_use]
     pub fn slab_size(mut self, bytes: usize) -> Self {
         self.slab_size = bytes;
@@ -97,7 +100,7 @@ impl BucketConfig {
     }
 
     fn slab_size_on(&self, provider: &Capabilities) -> usize {
-        self.slab_size.next_multiple_of(provider.granularity()).max(PAGE)
+        self.slab_size.min(LARGEST_SLAB).next_multiple_of(provider.granularity()).max(PAGE)
     }
 }
 

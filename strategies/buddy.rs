@@ -1,6 +1,7 @@
 //! Power-of-two splitting and merging.
 
 use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
 
 use super::common::{check_power_of_two, slab_for, would_pin};
 use crate::placement::{
@@ -8,6 +9,8 @@ use crate::placement::{
 };
 use crate::{Capabilities, Error, Strategy};
 
+/// A region that has been seen idle for this long goes, as an arena's memory does by default.
+const DECAY: Duration = Duration::from_secs(10);
 const SLAB: usize = 64 << 10;
 /// Smaller blocks come from slabs, through the thread caches.
 const LARGEST_CLASS: usize = 32 << 10;
@@ -84,7 +87,9 @@ pub struct Buddy {
     /// By region id, each with the order of the part that is used.
     regions: Vec<Option<(Region, u32)>>,
     /// The regions that are wholly free, the most recently freed last.
-    idle: Vec<RegionId>,
+    idle: Vec<(RegionId, Option<Instant>)>,
+    /// It wraps around, and the clock is read then.
+    frees: u8,
     held: usize,
 }
 
@@ -173,6 +178,7 @@ impl Strategy for Buddy {
             orders: 0,
             regions: Vec::new(),
             idle: Vec::new(),
+            frees: 0,
             held: 0,
         }
     }
@@ -187,7 +193,7 @@ impl Strategy for Buddy {
         };
         self.remove(found, region, start);
         if found == self.region(region).1 {
-            self.idle.retain(|&idle| idle != region);
+            self.idle.retain(|&(idle, _)| idle != region);
         }
         Placement::Span(self.split(region, target, found, order))
     }
@@ -209,9 +215,11 @@ impl Strategy for Buddy {
         }
         self.insert(order, region, offset);
         if order == top {
-            self.idle.push(region);
+            self.idle.push((region, None));
         }
-        order == top && self.idle.len() > self.config.idle_regions
+        self.frees = self.frees.wrapping_add(1);
+        (order == top && self.idle.len() > self.config.idle_regions)
+            || (self.frees == 0 && !self.idle.is_empty())
     }
 
     fn reclaim(&mut self, reclaim: &mut Reclaim<'_>) {
@@ -219,8 +227,11 @@ impl Strategy for Buddy {
         let keeps = if reclaim.cause() == Cause::Growth { 0 } else { self.config.idle_regions };
         let mut idle = std::mem::take(&mut self.idle);
         let mut surplus = idle.len().saturating_sub(keeps);
-        idle.retain(|&id| {
-            let is_released = (surplus > 0 || reclaim.wanted() > 0) && self.release(id, reclaim);
+        idle.retain_mut(|(id, since)| {
+            let is_stale =
+                reclaim.now().duration_since(*since.get_or_insert(reclaim.now())) >= DECAY;
+            let is_unwanted = surplus > 0 || reclaim.wanted() > 0 || is_stale;
+            let is_released = is_unwanted && self.release(*id, reclaim);
             surplus = surplus.saturating_sub(is_released.into());
             !is_released
         });

@@ -101,7 +101,7 @@ unsafe impl Provider for Cuda {
         let device = &self.context.0.device;
         let capabilities = Capabilities::new(self.memory_type).with_granularity(HOST_GRANULARITY);
         // A release at a moment of our choosing could spoil another library's capture.
-        let capabilities = capabilities.with_background_calls(false);
+        let capabilities = capabilities.with_background_calls(false).with_fork_copies(false);
         match self.memory_type {
             MemoryType::Host => capabilities.with_cpu_access(true),
             MemoryType::Shared => capabilities

@@ -9,8 +9,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use libc::{MAP_FAILED, MAP_FIXED, MAP_SHARED, PROT_NONE, PROT_READ, PROT_WRITE};
 
-use super::system::{failure, last_error, mmap};
-use crate::providers::vacancies::Vacancies;
+use super::system::{failure, last_error, leave_headroom, mmap};
+use crate::holes::Holes;
 use crate::sync::lock_std as lock;
 use crate::sync::process::Maker;
 use crate::{Error, ErrorKind, PageHandle, PageHandles};
@@ -27,15 +27,15 @@ struct State {
     /// Made on first use, and then open for good.
     file: Option<(File, Maker)>,
     len: usize,
-    vacancies: Vacancies,
+    holes: Holes,
     /// The size and the offset of each mapping, by address.
     places: BTreeMap<usize, (usize, usize)>,
 }
 
 impl MemoryFile {
     pub(super) fn new(page_size: usize) -> Self {
-        let vacancies = Vacancies::new(0, 1 << 62);
-        let state = State { file: None, len: 0, vacancies, places: BTreeMap::new() };
+        let holes = Holes::new(0, 1 << 62);
+        let state = State { file: None, len: 0, holes, places: BTreeMap::new() };
         Self { page_size, state: Arc::new(Mutex::new(state)) }
     }
 
@@ -52,8 +52,8 @@ impl MemoryFile {
         let mut state = self.state();
         state.file()?;
         let full = || Error::new(ErrorKind::OutOfMemory, "the memory file is full");
-        let offset = state.vacancies.take(size, self.page_size).ok_or_else(full)?;
-        state.reach(offset + size).inspect_err(|_| state.vacancies.put(offset, size))?;
+        let offset = state.holes.take(size, self.page_size).ok_or_else(full)?;
+        state.reach(offset + size).inspect_err(|_| state.holes.put(offset, size))?;
         Ok(offset)
     }
 
@@ -67,7 +67,7 @@ impl MemoryFile {
         if unsafe { libc::fallocate(self.descriptor()?, mode, offset as i64, size as i64) } != 0 {
             return Err(last_error("fallocate"));
         }
-        self.state().vacancies.put(offset, size);
+        self.state().holes.put(offset, size);
         Ok(())
     }
 
@@ -80,7 +80,7 @@ impl MemoryFile {
         let (file, offset) = (self.descriptor()?, self.take(size)?);
         // SAFETY: the caller's promise.
         unsafe { map_file(start.as_ptr(), size, file, offset as u64) }
-            .inspect_err(|_| self.state().vacancies.put(offset, size))?;
+            .inspect_err(|_| self.state().holes.put(offset, size))?;
         self.state().places.insert(start.addr().get(), (size, offset));
         Ok(())
     }
@@ -187,6 +187,7 @@ unsafe impl PageHandles for MemoryFile {
     }
 
     fn create_page(&self) -> Result<PageHandle, Error> {
+        leave_headroom(self.page_size)?;
         self.take(self.page_size).map(|offset| PageHandle::new(offset as u64))
     }
 

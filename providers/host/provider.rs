@@ -6,7 +6,7 @@ use libc::{PROT_NONE, PROT_READ, PROT_WRITE, c_int};
 
 #[cfg(target_os = "linux")]
 use super::file::MemoryFile;
-use super::system::{discard, last_error, mmap, munmap, system_page_size};
+use super::system::{discard, last_error, leave_headroom, mmap, munmap, system_page_size};
 use crate::{Capabilities, Error, ErrorKind, MemoryType, Provider, RegionRequest, VirtualMemory};
 
 const HUGE_PAGE: usize = 2 << 20;
@@ -81,6 +81,8 @@ impl Host {
         }
         // SAFETY: the kernel picks the address, so no other mapping is touched.
         let start = unsafe { mmap(null_mut(), padded, protection, 0) }?;
+        // SAFETY: the mapping is new.
+        leave_headroom(size).inspect_err(|_| _ = unsafe { munmap(start, padded) })?;
         let before = start.addr().get().wrapping_neg() % align;
         // SAFETY: both ends are whole pages of the new mapping. If one cannot be unmapped, only
         // addresses are lost.
@@ -109,6 +111,7 @@ unsafe impl Provider for Host {
             .with_max_align(1 << 30)
             .with_cpu_access(true)
             .with_fresh_is_zero(true)
+            .with_fork_copies(self.page_handles().is_none())
             .with_virtual_memory(Some(VirtualMemory::new(
                 if self.page_handles().is_some() {
                     HUGE_PAGE
@@ -158,6 +161,7 @@ unsafe impl Provider for Host {
     }
 
     unsafe fn map(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
+        leave_headroom(size)?;
         #[cfg(target_os = "linux")]
         if let Some(file) = &self.file {
             // SAFETY: the pages are in a range that we reserved.

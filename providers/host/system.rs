@@ -41,6 +41,26 @@ pub(super) unsafe fn munmap(start: NonNull<u8>, size: usize) -> Result<(), Error
     }
 }
 
+/// Under a limit on the process's addresses, refuses unless there is room for the records of `size` more
+/// bytes of small blocks. Those come from Rust's allocator, which aborts when it runs out.
+pub(super) fn leave_headroom(size: usize) -> Result<(), Error> {
+    /// For the error, and for whatever the program does about it.
+    const LEAST: usize = 4 << 20;
+    /// No strategy cuts a larger region into small blocks all at once.
+    const LARGEST_CUT: usize = 64 << 20;
+
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: the pointer is to a limit.
+    let is_known = !cfg!(miri) && unsafe { libc::getrlimit(libc::RLIMIT_AS, &mut limit) } == 0;
+    if !is_known || limit.rlim_cur == libc::RLIM_INFINITY {
+        return Ok(());
+    }
+    // Blocks of 8 bytes have records of a little over 2.
+    let needed = LEAST + size.min(LARGEST_CUT) / 2;
+    // SAFETY: the kernel picks the address, and nothing else sees the mapping.
+    unsafe { munmap(mmap(std::ptr::null_mut(), needed, libc::PROT_NONE, 0)?, needed) }
+}
+
 /// Gives back the memory of anonymous pages, which then read as zero. They keep their protection:
 /// a change of it would split the mapping, and Linux allows a process only so many.
 ///

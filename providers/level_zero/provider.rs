@@ -198,6 +198,7 @@ unsafe impl Provider for LevelZero {
             .with_max_align(MAX_ALIGN)
             // A borrowed context can go at any time, and pages may go only when their user says.
             .with_background_calls(self.context.native().owned && !self.virtual_memory)
+            .with_fork_copies(false)
             .with_smallest_class(if is_host { HOST_UNIT } else { DEVICE_UNIT })
             // Older devices cut a pointer's offset in its allocation to 32 bits.
             .with_largest_shared_region(self.usual_limit())

@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 
 use super::cache_limit::CacheLimit;
 use super::counters::Counters;
-use super::group::{Group, Turn};
 use crate::error::{Error, ErrorKind, Shortage};
 use crate::order::{Ticket, Timeline};
+use crate::sync::atomic::AtomicUsize;
 use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
-use crate::sync::atomic::{AtomicBool, AtomicUsize};
-use crate::sync::{Deadline, Mutex, ThreadId, thread_id, unique_id};
+use crate::sync::process::Maker;
+use crate::sync::{Mutex, ThreadId, thread_id, unique_id, wait_until};
 
 /// A function of the user's.
 pub(crate) struct Hook<F: ?Sized>(pub(crate) Arc<F>);
@@ -80,7 +80,6 @@ pub(crate) struct Budget {
     pub(crate) id: NonZero<u64>,
     pub(crate) settings: Settings,
     pub(crate) totals: Arc<Counters>,
-    pub(super) group: Group,
     max_size: AtomicUsize,
     /// Held while that is changed.
     resizing: Mutex<()>,
@@ -91,7 +90,7 @@ pub(crate) struct Budget {
     kept: AtomicUsize,
     /// Twice the driver calls in progress, and one more once the manager is abandoned.
     calls: AtomicUsize,
-    is_closed: AtomicBool,
+    maker: Maker,
     /// The threads that are in the shortage callback.
     in_callback: Mutex<Vec<ThreadId>>,
     /// Errors that no caller was there to receive.
@@ -109,11 +108,10 @@ impl Budget {
             threshold: AtomicUsize::new(settings.release_threshold),
             settings,
             totals: Arc::default(),
-            group: Group::default(),
             charged: AtomicUsize::new(0),
             kept: AtomicUsize::new(0),
             calls: AtomicUsize::new(0),
-            is_closed: AtomicBool::new(false),
+            maker: Maker::this_process(),
             in_callback: Mutex::default(),
             unreported: Mutex::default(),
         }
@@ -153,11 +151,11 @@ impl Budget {
         self.threshold.fetch_max(bytes, Relaxed);
     }
 
-    /// Takes `bytes` of the room under the maximum size, leaving what earlier requests have claimed.
+    /// Takes `bytes` of the room under the maximum size, leaving what earlier requests have `claimed`.
     #[inline]
-    pub(super) fn charge(&self, bytes: usize, turn: Option<&Turn<'_>>) -> Result<(), Error> {
+    pub(super) fn charge(&self, bytes: usize, claimed: usize) -> Result<(), Error> {
         let max = self.max_size();
-        let allowed = max.saturating_sub(self.group.claimed_before(turn));
+        let allowed = max.saturating_sub(claimed);
         let fits = |charged: usize| charged.checked_add(bytes).filter(|&sum| sum <= allowed);
         self.charged.fetch_update(SeqCst, SeqCst, fits).map_err(|charged| {
             let message = format!(
@@ -167,9 +165,8 @@ impl Budget {
         })?;
         if self.max_size() < max {
             self.refund(bytes);
-            return self.charge(bytes, turn);
+            return self.charge(bytes, claimed);
         }
-        turn.inspect(|turn| turn.claim(0));
         Ok(())
     }
 
@@ -178,18 +175,8 @@ impl Budget {
         self.charged.fetch_sub(bytes, SeqCst);
     }
 
-    fn spoken_for(&self, turn: Option<&Turn<'_>>) -> usize {
-        self.charged.load(SeqCst).saturating_add(self.group.claimed_before(turn))
-    }
-
-    /// How many more bytes fit under the maximum size.
-    pub(crate) fn room(&self) -> usize {
-        self.max_size().saturating_sub(self.spoken_for(None))
-    }
-
-    /// How many bytes must go before `turn` can have `bytes` more.
-    pub(crate) fn shortfall(&self, bytes: usize, turn: &Turn<'_>) -> usize {
-        self.spoken_for(Some(turn)).saturating_add(bytes).saturating_sub(self.max_size())
+    pub(super) fn charged(&self) -> usize {
+        self.charged.load(SeqCst)
     }
 
     #[inline]
@@ -228,27 +215,15 @@ impl Budget {
             || waiter.is_some_and(|waiter| self.call(|| waiter.wait_behind(ticket)) == Some(true))
     }
 
-    /// How long to wait for other threads' driver calls. Not for good: one may wait for the caller.
-    pub(crate) fn deadline_for_threads(&self) -> Deadline {
-        Deadline::new(self.settings.pending_timeout.max(Duration::from_secs(1)))
-    }
-
     /// Lets no driver call begin, and waits for those that have.
     pub(crate) fn abandon(&self) {
         self.calls.fetch_or(1, SeqCst);
-        self.deadline_for_threads().wait_until(|| self.calls.load(SeqCst) == 1);
+        // In a forked child, the threads that were making those no longer exist.
+        wait_until(|| self.calls.load(SeqCst) == 1 || self.maker.is_parent());
     }
 
     pub(crate) fn is_abandoned(&self) -> bool {
         self.calls.load(SeqCst) % 2 == 1
-    }
-
-    pub(crate) fn close(&self) {
-        self.is_closed.store(true, SeqCst);
-    }
-
-    pub(crate) fn check_open(&self) -> Result<(), Error> {
-        if self.is_closed.load(SeqCst) { Err(Error::closed()) } else { Ok(()) }
     }
 
     /// Whether the user's function asks for another try. It is not called from within itself.

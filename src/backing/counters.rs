@@ -56,15 +56,17 @@ impl Counters {
     }
 }
 
-/// A sub-pool's counters. Every change also goes into its manager's totals.
+/// A sub-pool's counters. Every change also goes into its manager's totals, and one of the reserved
+/// bytes into its device's.
 pub(crate) struct Account {
     pub(crate) own: Counters,
     totals: Arc<Counters>,
+    on_device: Arc<AtomicIsize>,
 }
 
 impl Account {
-    pub(super) fn new(totals: Arc<Counters>) -> Self {
-        Self { own: Counters::default(), totals }
+    pub(super) fn new(totals: Arc<Counters>, on_device: Arc<AtomicIsize>) -> Self {
+        Self { own: Counters::default(), totals, on_device }
     }
 
     #[inline]
@@ -80,6 +82,7 @@ impl Account {
     #[inline]
     pub(super) fn add_reserved(&self, bytes: isize) {
         self.both().into_iter().for_each(|counters| counters.reserved.add(bytes));
+        self.on_device.fetch_add(bytes, Relaxed);
     }
 
     /// Counts `bytes` as asleep, and no longer as reserved.

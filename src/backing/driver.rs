@@ -23,9 +23,10 @@ impl Driver {
         provider: Arc<dyn Provider>,
         sleeper: Option<Arc<Sleeper>>,
         budget: Arc<Budget>,
+        account: Account,
     ) -> Self {
         let provider = sleeper.clone().map_or(provider, |sleeper| sleeper);
-        Self { provider, sleeper, account: Account::new(budget.totals.clone()), budget }
+        Self { provider, sleeper, account, budget }
     }
 
     /// Asks something that is no call into the driver proper, and so is not counted.

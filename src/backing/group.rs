@@ -2,186 +2,173 @@
 //!
 //! A request that is short of memory needs three things from its group. It must find the sub-pools
 //! that have idle memory, with no walk over those that have none. It must not give up while another
-//! thread is carrying memory from one owner to the next. And of two such requests, the earlier must
-//! come first, or each could hold half of what both need.
+//! thread is carrying memory from one owner to the next. And it must know which requests came before
+//! it, or each could hold half of what both need.
 
-use std::any::Any;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Weak};
 
-use crate::sync::atomic::AtomicUsize;
+use super::budget::Budget;
+use crate::order::Ticket;
 use crate::sync::atomic::Ordering::SeqCst;
-use crate::sync::{Deadline, Mutex, push_pruning, unique_id};
+use crate::sync::atomic::{AtomicIsize, AtomicU64, AtomicUsize};
+use crate::sync::{Mutex, push_pruning, wait_until};
 
-/// A sub-pool, whose type is a layer above this one.
-pub(crate) type Member = Weak<dyn Any + Send + Sync>;
+/// Which of a sub-pool's two groups is meant.
+#[derive(Clone, Copy)]
+pub(crate) enum Among {
+    Manager,
+    Device,
+}
+
+/// A sub-pool's groups, by [`Among`].
+pub(crate) type Groups<'a> = [&'a Group; 2];
+
+/// A sub-pool, as its groups see it.
+pub(crate) trait Member: Send + Sync {
+    fn groups(&self) -> Groups<'_>;
+
+    fn budget(&self) -> &Budget;
+
+    /// Releases `wanted` idle bytes if it can. `taken_from` is the group among whose candidates it
+    /// has just been, if any. Returns about how many went, and the pending frees that might add to that.
+    fn give_up(&self, wanted: usize, taken_from: Option<Among>) -> (usize, Vec<Ticket>);
+
+    fn usage(&self) -> Usage;
+
+    /// Releases what it has kept for as long as graphs were being captured.
+    fn after_captures(&self);
+}
+
+/// What a sub-pool's reserved bytes are doing.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Usage {
+    /// Live bytes that the manager's totals do not have yet.
+    pub(crate) unpublished: usize,
+    pub(crate) pending: usize,
+    /// Pending and idle bytes together.
+    pub(crate) not_live: usize,
+}
+
+/// In [`Group::releases`], one capture. The bits below it count the releases under way.
+const CAPTURE: u64 = 1 << 32;
 
 #[derive(Default)]
 pub(crate) struct Group {
     /// The members that may have idle or pending memory, each once.
-    candidates: Mutex<VecDeque<Member>>,
-    /// How many threads are carrying memory.
-    busy: AtomicUsize,
+    candidates: Mutex<VecDeque<Weak<dyn Member>>>,
+    /// How many [`Transit`]s there are.
+    pub(super) transits: AtomicUsize,
     /// Counts the events after which a request that has failed might not.
-    news: AtomicUsize,
+    pub(super) changes: AtomicUsize,
     /// The bytes that each request that is short needs, by its place in the queue.
-    claims: Mutex<BTreeMap<u64, usize>>,
+    pub(super) claims: Mutex<BTreeMap<u64, usize>>,
     /// Their sum.
-    claimed: AtomicUsize,
-    /// How many graphs are being captured.
-    captures: AtomicUsize,
-    /// The members that have put off a release until those end.
-    put_off: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
+    pub(super) claimed: AtomicUsize,
+    /// Of a device's group: the bytes that its members have reserved.
+    pub(super) reserved: Arc<AtomicIsize>,
+    /// The captures and the releases under way, in one word so that each sees the other.
+    releases: AtomicU64,
+    /// The members that have kept a region until the captures end.
+    keepers: Mutex<Vec<Arc<dyn Member>>>,
 }
 
 impl Group {
-    pub(super) fn add_candidate(&self, member: Member) {
+    pub(super) fn add_candidate(&self, member: Weak<dyn Member>) {
         push_pruning(&mut self.candidates.lock(), member, |other| other.strong_count() > 0);
     }
 
     /// Takes the candidates in turn, but not those that are added meanwhile.
-    pub(crate) fn take_candidates(&self) -> impl Iterator<Item = Member> {
+    pub(crate) fn take_candidates(&self) -> impl Iterator<Item = Arc<dyn Member>> {
         let count = self.candidates.lock().len();
-        std::iter::from_fn(|| self.candidates.lock().pop_front()).take(count)
+        let taken = std::iter::from_fn(|| self.candidates.lock().pop_front()).take(count);
+        taken.filter_map(|member| member.upgrade())
     }
 
-    /// Has regions kept from their providers, and waits for those that are on their way.
-    pub(crate) fn begin_capture(&self, deadline: &mut Deadline) {
-        self.captures.fetch_add(1, SeqCst);
-        deadline.wait_until(|| self.busy.fetch_add(0, SeqCst) == 0);
+    pub(crate) fn reserved(&self) -> usize {
+        self.reserved.load(SeqCst).max(0) as usize
     }
 
-    /// Returns the members that have leftovers to offer now.
-    pub(crate) fn end_capture(&self) -> Vec<Arc<dyn Any + Send + Sync>> {
-        let mut put_off = self.put_off.lock();
-        if self.captures.fetch_sub(1, SeqCst) == 1 {
-            std::mem::take(&mut put_off)
-        } else {
-            Vec::new()
-        }
+    /// Lets no release begin until [`Self::end_capture`], and waits for those that have.
+    pub(crate) fn begin_capture(&self) {
+        self.releases.fetch_add(CAPTURE, SeqCst);
+        wait_until(|| self.releases.load(SeqCst).is_multiple_of(CAPTURE));
+    }
+
+    pub(crate) fn end_capture(&self) {
+        let mut keepers = self.keepers.lock();
+        let is_last = self.releases.fetch_sub(CAPTURE, SeqCst) < 2 * CAPTURE;
+        let released = if is_last { std::mem::take(&mut *keepers) } else { Vec::new() };
+        drop(keepers);
+        released.iter().for_each(|member| member.after_captures());
     }
 
     #[inline]
     pub(super) fn is_capturing(&self) -> bool {
-        self.captures.load(SeqCst) > 0
+        self.releases.load(SeqCst) >= CAPTURE
     }
 
-    /// Has `member` returned at the end of the captures, unless they have ended.
-    pub(super) fn put_off(&self, member: &Member) -> bool {
-        let mut put_off = self.put_off.lock();
+    /// Admits a call that would end a graph's capture, unless there is one.
+    #[inline]
+    pub(super) fn begin_release(&self) -> Option<Releasing<'_>> {
+        let admit = |word| (word < CAPTURE).then_some(word + 1);
+        self.releases.fetch_update(SeqCst, SeqCst, admit).ok().map(|_| Releasing(self))
+    }
+
+    /// Has `member` told at the end of the captures, unless they have ended.
+    pub(super) fn add_keeper(&self, member: &Weak<dyn Member>) -> bool {
+        let mut keepers = self.keepers.lock();
         let is_new =
-            !put_off.iter().any(|other| std::ptr::addr_eq(Arc::as_ptr(other), member.as_ptr()));
-        put_off.extend(member.upgrade().filter(|_| is_new && self.is_capturing()));
+            !keepers.iter().any(|other| std::ptr::addr_eq(Arc::as_ptr(other), member.as_ptr()));
+        keepers.extend(member.upgrade().filter(|_| is_new && self.is_capturing()));
         self.is_capturing()
     }
+}
 
-    /// The bytes that requests ahead of `turn` need; without one, that all of them need.
+/// While this lives, no capture begins in the group.
+pub(crate) struct Releasing<'a>(&'a Group);
+
+impl Drop for Releasing<'_> {
     #[inline]
-    pub(super) fn claimed_before(&self, turn: Option<&Turn<'_>>) -> usize {
-        match turn {
-            None => self.claimed.load(SeqCst),
-            Some(turn) => self.claims.lock().range(..turn.place).map(|(_, bytes)| bytes).sum(),
-        }
-    }
-
-    fn set_claim(&self, place: u64, bytes: Option<usize>) {
-        let mut claims = self.claims.lock();
-        match bytes {
-            Some(bytes) => claims.insert(place, bytes),
-            None => claims.remove(&place),
-        };
-        self.claimed.store(claims.values().sum(), SeqCst);
-    }
-
-    fn is_first(&self, place: u64) -> bool {
-        self.claims.lock().range(..place).next().is_none()
+    fn drop(&mut self) {
+        self.0.releases.fetch_sub(1, SeqCst);
     }
 }
 
-/// The two groups that a sub-pool is in.
-#[derive(Clone, Copy)]
-pub(crate) enum Rivals {
-    OfManager,
-    OnDevice,
-}
-
-/// A sub-pool's groups, by [`Rivals`].
-pub(super) type Groups<'a> = [&'a Group; 2];
-
+/// Tells the requests that are short to try again.
 pub(super) fn announce(groups: Groups<'_>) {
-    groups.iter().for_each(|group| _ = group.news.fetch_add(1, SeqCst));
+    groups.iter().for_each(|group| _ = group.changes.fetch_add(1, SeqCst));
 }
 
-/// While this lives, its thread may hold memory that no owner has.
+/// Goes with memory that is on its way from one owner to the next. No request gives up while there is
+/// one, and its drop has them try again. It keeps its sub-pool alive.
 #[must_use]
-pub(crate) struct Busy<'a>(Groups<'a>);
+pub(crate) struct Transit {
+    /// `None` while the sub-pool is being dropped.
+    member: Option<Arc<dyn Member>>,
+    /// With no memory, there is no reason to try again.
+    pub(crate) is_empty: bool,
+}
 
-impl<'a> Busy<'a> {
+impl Transit {
     #[inline]
-    pub(super) fn new(groups: Groups<'a>) -> Self {
-        groups.iter().for_each(|group| _ = group.busy.fetch_add(1, SeqCst));
-        Self(groups)
-    }
-
-    /// Says that memory has changed hands.
-    #[inline]
-    pub(crate) fn announce(&self) {
-        announce(self.0);
+    pub(super) fn new(member: &Weak<dyn Member>) -> Self {
+        let member = member.upgrade();
+        let groups = member.iter().flat_map(|member| member.groups());
+        groups.for_each(|group| _ = group.transits.fetch_add(1, SeqCst));
+        Self { member, is_empty: false }
     }
 }
 
-impl Drop for Busy<'_> {
+impl Drop for Transit {
     #[inline]
     fn drop(&mut self) {
-        self.0.iter().for_each(|group| _ = group.busy.fetch_sub(1, SeqCst));
-    }
-}
-
-/// A request's place among those that are short of memory.
-pub(crate) struct Turn<'a> {
-    groups: Groups<'a>,
-    place: u64,
-    /// Each group's news when the current round began.
-    seen: [usize; 2],
-}
-
-impl<'a> Turn<'a> {
-    pub(super) fn new(groups: Groups<'a>) -> Self {
-        let place = unique_id().get();
-        groups.iter().for_each(|group| group.set_claim(place, Some(0)));
-        announce(groups);
-        Self { groups, place, seen: [0; 2] }
-    }
-
-    /// Keeps later requests from taking the last `bytes` under the maximum size.
-    pub(crate) fn claim(&self, bytes: usize) {
-        self.groups[Rivals::OfManager as usize].set_claim(self.place, Some(bytes));
-    }
-
-    pub(crate) fn begin_round(&mut self) {
-        self.seen = self.groups.map(|group| group.news.load(SeqCst));
-    }
-
-    /// After a round that has failed, waits until the request is the first among `rivals`,
-    /// and either something has changed or no thread is busy. Returns whether something has.
-    pub(crate) fn wait_for_news(&self, rivals: &[Rivals], deadline: &mut Deadline) -> bool {
-        let groups = || rivals.iter().map(|&r| (self.groups[r as usize], self.seen[r as usize]));
-        let is_first = || groups().all(|(group, _)| group.is_first(self.place));
-        let has_news = || groups().any(|(group, seen)| group.news.load(SeqCst) != seen);
-        let is_quiet = || groups().all(|(group, _)| group.busy.load(SeqCst) == 0);
-        deadline.wait_until(|| is_first() && (is_quiet() || has_news())) && has_news()
-    }
-
-    /// Whether an earlier request may be in a round of its own.
-    pub(crate) fn is_behind(&self) -> bool {
-        !self.groups.iter().all(|group| group.is_first(self.place))
-    }
-}
-
-impl Drop for Turn<'_> {
-    fn drop(&mut self) {
-        // First, so that whoever finds the way clear also finds the news.
-        announce(self.groups);
-        self.groups.iter().for_each(|group| group.set_claim(self.place, None));
+        let Some(member) = self.member.as_ref().filter(|_| !crate::sync::model_is_failing()) else {
+            return;
+        };
+        if !self.is_empty {
+            announce(member.groups());
+        }
+        member.groups().iter().for_each(|group| _ = group.transits.fetch_sub(1, SeqCst));
     }
 }

@@ -25,7 +25,7 @@ pub(super) fn offset_by(base: NonNull<u8>, offset: usize) -> NonNull<u8> {
 }
 
 /// A region or a range of addresses, as the provider gave it.
-pub(crate) struct HeldRegion {
+pub(crate) struct ProviderRegion {
     pub(crate) base: NonNull<u8>,
     pub(super) request: RegionRequest,
     /// The bytes before the first address with the alignment that was wanted.
@@ -35,9 +35,9 @@ pub(crate) struct HeldRegion {
 }
 
 // SAFETY: the pointer is only an address with provenance; nothing is read through it.
-unsafe impl Send for HeldRegion {}
+unsafe impl Send for ProviderRegion {}
 
-impl HeldRegion {
+impl ProviderRegion {
     #[inline]
     pub(super) fn new(
         base: NonNull<u8>,
@@ -99,7 +99,7 @@ unsafe impl Send for PageRun {}
 /// Something to give back to the provider.
 pub(crate) enum Release {
     /// With the pages that are still mapped in it.
-    Region(HeldRegion, Vec<PageRun>),
+    Region(ProviderRegion, Vec<PageRun>),
     /// Once the ticket, if there is one, is complete.
     Pages(PageRun, Option<Ticket>),
     /// A page that is mapped nowhere.

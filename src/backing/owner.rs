@@ -1,20 +1,22 @@
 //! What `Backing` holds.
 
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use super::budget::Budget;
 use super::cache_limit::CacheLimit;
 use super::counters::Account;
 use super::driver::Driver;
-use super::group::{Busy, Group, Groups, Member, Rivals, Turn, announce};
-use super::leftovers::Leftovers;
+use super::group::{Among, Group, Groups, Member, Releasing, Transit, announce};
+use super::queue::Waiter;
 use super::sleeper::Sleeper;
+use super::unreleased::Unreleased;
 use crate::contract::PAGE;
 use crate::contract::capabilities::{Capabilities, VirtualMemory};
 use crate::contract::provider::Provider;
 use crate::error::Error;
 use crate::map::AddressMap;
+use crate::state::State;
 use crate::sync::Mutex;
 use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
 use crate::sync::atomic::{AtomicBool, AtomicUsize};
@@ -36,54 +38,65 @@ pub(crate) struct Source {
     /// Stands in front of the provider, if the sub-pool may sleep.
     pub(crate) sleeper: Option<Arc<Sleeper>>,
     pub(crate) capabilities: Capabilities,
-    pub(crate) is_private: bool,
+    pub(crate) keeps_memory: bool,
+}
+
+/// What a sub-pool shares with others.
+#[derive(Clone)]
+pub(crate) struct Commons {
+    pub(crate) map: Arc<AddressMap>,
+    pub(crate) budget: Arc<Budget>,
+    /// By [`Among`].
+    pub(crate) groups: [Arc<Group>; 2],
 }
 
 /// Invariants: every reserved byte is charged to the budget, and is in a region that is out, in a
-/// mapping in progress, or among the leftovers. A region is in the address map while it is out.
+/// mapping in progress, or unreleased. A region is in the address map while it is out.
 pub(crate) struct Backing {
+    pub(crate) state: Arc<State>,
     pub(crate) driver: Driver,
-    /// Its idle memory stays where it is until it is retired.
-    pub(crate) is_private: bool,
+    /// Whether the strategy gives nothing back until the sub-pool is retired.
+    pub(crate) keeps_memory: bool,
     pub(crate) capabilities: Capabilities,
     pub(crate) map: Arc<AddressMap>,
     pub(super) paging: Paging,
     /// How many regions are out.
     pub(super) regions: AtomicUsize,
-    pub(super) leftovers: Mutex<Leftovers>,
-    /// Whether there ever were any, which spares most sub-pools the lock.
-    pub(super) has_had_leftovers: AtomicBool,
-    pub(crate) device: Arc<Group>,
-    pub(super) member: Member,
+    pub(super) unreleased: Mutex<Unreleased>,
+    /// Whether anything ever was, which spares most sub-pools the lock.
+    pub(super) may_have_unreleased: AtomicBool,
+    groups: [Arc<Group>; 2],
+    pub(crate) member: Weak<dyn Member>,
     /// Whether the sub-pool is among each group's candidates.
     is_candidate: [AtomicBool; 2],
 }
 
 impl Backing {
     pub(crate) fn new(
-        source: Source,
-        map: Arc<AddressMap>,
-        budget: Arc<Budget>,
-        device: Arc<Group>,
-        member: Member,
+        Source { provider, sleeper, capabilities, keeps_memory }: Source,
+        Commons { map, budget, groups }: Commons,
+        state: Arc<State>,
+        member: Weak<dyn Member>,
     ) -> Self {
-        let Source { provider, sleeper, capabilities, is_private } = source;
-        let driver = Driver::new(provider, sleeper, budget);
+        let on_device = groups[Among::Device as usize].reserved.clone();
+        let account = Account::new(budget.totals.clone(), on_device);
+        let driver = Driver::new(provider, sleeper, budget, account);
         let paging = driver.ask(|provider| match provider.page_handles() {
             Some(handles) => Paging::Handles { maps_twice: handles.maps_twice() },
             None if provider.unmaps_any_pages() => Paging::Runs,
             None => Paging::OneByOne,
         });
         Self {
+            state,
             driver,
-            is_private,
+            keeps_memory,
             capabilities,
             map,
             paging: paging.unwrap_or(Paging::OneByOne),
             regions: AtomicUsize::new(0),
-            leftovers: Mutex::default(),
-            has_had_leftovers: AtomicBool::new(false),
-            device,
+            unreleased: Mutex::default(),
+            may_have_unreleased: AtomicBool::new(false),
+            groups,
             member,
             is_candidate: Default::default(),
         }
@@ -99,9 +112,9 @@ impl Backing {
         &self.driver.account
     }
 
-    /// The limit on its idle memory. A private pool's cannot be released, and so does not count.
+    /// The limit on its idle memory. What cannot be released does not count.
     pub(crate) fn cache_limit(&self) -> Option<&CacheLimit> {
-        self.budget().settings.cache_limit.as_ref().filter(|_| !self.is_private)
+        self.budget().settings.cache_limit.as_ref().filter(|_| !self.keeps_memory)
     }
 
     pub(crate) fn page_size(&self) -> usize {
@@ -110,6 +123,11 @@ impl Backing {
 
     pub(crate) fn has_page_handles(&self) -> bool {
         matches!(self.paging, Paging::Handles { .. })
+    }
+
+    /// Whether each page takes a call of its own, so that one which fails has found the device full.
+    pub(crate) fn gets_pages_singly(&self) -> bool {
+        self.paging != Paging::Runs
     }
 
     pub(crate) fn maps_twice(&self) -> bool {
@@ -125,21 +143,53 @@ impl Backing {
     }
 
     #[inline]
-    pub(super) fn groups(&self) -> Groups<'_> {
-        [&self.budget().group, &self.device]
-    }
-
-    pub(crate) fn group(&self, rivals: Rivals) -> &Group {
-        self.groups()[rivals as usize]
+    pub(crate) fn groups(&self) -> Groups<'_> {
+        [&self.groups[0], &self.groups[1]]
     }
 
     #[inline]
-    pub(crate) fn busy(&self) -> Busy<'_> {
-        Busy::new(self.groups())
+    pub(crate) fn group(&self, among: Among) -> &Group {
+        &self.groups[among as usize]
     }
 
-    pub(crate) fn take_turn(&self) -> Turn<'_> {
-        Turn::new(self.groups())
+    /// The caller still holds the lock of the owner that the memory leaves.
+    #[inline]
+    pub(crate) fn begin_transit(&self) -> Transit {
+        Transit::new(&self.member)
+    }
+
+    /// Takes `bytes` of the room under the maximum size, leaving what earlier requests have claimed.
+    #[inline]
+    pub(super) fn charge(&self, bytes: usize, waiter: Option<&Waiter<'_>>) -> Result<(), Error> {
+        self.budget().charge(bytes, self.group(Among::Manager).claimed_before(waiter))?;
+        waiter.inspect(|waiter| waiter.claim(Among::Manager, 0));
+        Ok(())
+    }
+
+    fn spoken_for(&self, waiter: Option<&Waiter<'_>>) -> usize {
+        self.budget().charged().saturating_add(self.group(Among::Manager).claimed_before(waiter))
+    }
+
+    /// How many more bytes fit under the maximum size.
+    pub(crate) fn room(&self) -> usize {
+        self.budget().max_size().saturating_sub(self.spoken_for(None))
+    }
+
+    /// How many bytes must go before `waiter` can have `bytes` more.
+    pub(crate) fn shortfall(&self, bytes: usize, waiter: &Waiter<'_>) -> usize {
+        self.spoken_for(Some(waiter)).saturating_add(bytes).saturating_sub(self.budget().max_size())
+    }
+
+    /// Whether a graph is being captured in this manager, or on this device.
+    #[inline]
+    pub(crate) fn is_capturing(&self) -> bool {
+        self.groups.iter().any(|group| group.is_capturing())
+    }
+
+    /// Admits calls that would end such a capture, unless there is one.
+    #[inline]
+    pub(super) fn begin_release(&self) -> Option<[Releasing<'_>; 2]> {
+        Some([self.groups[0].begin_release()?, self.groups[1].begin_release()?])
     }
 
     /// Says that the sub-pool may have idle or pending memory. The caller holds the lock of the
@@ -166,9 +216,9 @@ impl Backing {
         }
     }
 
-    /// Notes that the sub-pool has been taken from the candidates among `rivals`.
-    pub(crate) fn clear_candidate(&self, rivals: Rivals) {
-        self.is_candidate[rivals as usize].swap(false, SeqCst);
+    /// Notes that the sub-pool has been taken from the candidates of one group.
+    pub(crate) fn clear_candidate(&self, among: Among) {
+        self.is_candidate[among as usize].swap(false, SeqCst);
     }
 
     /// Zeroes memory that the provider has just given, if the settings ask for that.

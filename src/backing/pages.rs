@@ -5,16 +5,17 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::driver::handles_of;
-use super::group::Turn;
 use super::memory::{Page, PageRun, Ranges, offset_by};
 use super::owner::{Backing, Paging};
+use super::queue::Waiter;
 use super::release::Released;
 use crate::error::Error;
 
-const MANY_PAGES: usize = 32;
+/// From this many pages on, it pays to find out first whether the device has room for them all.
+pub(crate) const MANY_PAGES: usize = 32;
 
 /// The unmapped pages under a span, and how far filling them has got.
-pub(crate) struct Mapping {
+pub(crate) struct PageMapping {
     /// The pointer to offset zero of the region.
     base: NonNull<u8>,
     pub(crate) gaps: Ranges,
@@ -28,7 +29,7 @@ pub(crate) struct Mapping {
     pub(crate) mapped: usize,
 }
 
-impl Mapping {
+impl PageMapping {
     pub(crate) fn new(base: NonNull<u8>, gaps: Ranges) -> Self {
         Self { base, gaps, pages: Vec::new(), moved: 0, filled: 0, mapped: 0 }
     }
@@ -71,11 +72,15 @@ impl Mapping {
 impl Backing {
     /// Gets the memory that `mapping` is missing; none, unless all fits under the maximum size.
     /// After a failure it keeps what it has got, for another try.
-    pub(crate) fn fill(&self, mapping: &mut Mapping, turn: Option<&Turn<'_>>) -> Result<(), Error> {
+    pub(crate) fn fill(
+        &self,
+        mapping: &mut PageMapping,
+        waiter: Option<&Waiter<'_>>,
+    ) -> Result<(), Error> {
         if mapping.missing() == 0 {
             return Ok(());
         }
-        self.budget().charge(mapping.missing(), turn)?;
+        self.charge(mapping.missing(), waiter)?;
         let has_room = self.check_device(mapping.missing());
         has_room.inspect_err(|_| self.budget().refund(mapping.missing()))?;
         while mapping.missing() > 0 {
@@ -96,7 +101,7 @@ impl Backing {
     }
 
     /// Makes one call for memory, and returns how many bytes it gave.
-    fn get_pages(&self, mapping: &mut Mapping) -> Result<usize, Error> {
+    fn get_pages(&self, mapping: &mut PageMapping) -> Result<usize, Error> {
         if self.has_page_handles() {
             let page = self.driver.call(|provider| handles_of(provider)?.create_page())?;
             mapping.pages.push(Arc::new(page));
@@ -113,7 +118,7 @@ impl Backing {
 
     /// Makes the pages of a mapping that misses nothing ready for use. Unless the provider maps
     /// twice, those that move have left their old addresses.
-    pub(crate) fn map(&self, mapping: &mut Mapping) -> Result<(), Error> {
+    pub(crate) fn map(&self, mapping: &mut PageMapping) -> Result<(), Error> {
         let page_size = self.page_size();
         for gap in mapping.offsets(mapping.mapped..usize::MAX) {
             let pages = &mapping.pages[mapping.mapped / page_size..][..gap.len() / page_size];
@@ -133,7 +138,7 @@ impl Backing {
     }
 
     /// Gives up the pages of a failed mapping that it did not get to map.
-    pub(crate) fn discard_unmapped(&self, mapping: &mut Mapping, released: &mut Released) {
+    pub(crate) fn discard_unmapped(&self, mapping: &mut PageMapping, released: &mut Released) {
         let mapped = mapping.pages.len().min(mapping.mapped / self.page_size());
         for page in mapping.pages.split_off(mapped) {
             self.budget().let_go(self.page_size(), 0);

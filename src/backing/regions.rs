@@ -1,8 +1,10 @@
 //! Getting regions and ranges of addresses, in sizes that follow use.
 
-use super::group::Turn;
-use super::memory::{HeldRegion, Release};
+use std::ptr::NonNull;
+
+use super::memory::{ProviderRegion, Release, offset_by};
 use super::owner::Backing;
+use super::queue::Waiter;
 use super::release::Released;
 use crate::contract::provider::RegionRequest;
 use crate::contract::span::Growth;
@@ -12,13 +14,15 @@ use crate::sync::atomic::Ordering::SeqCst;
 
 /// The fewest pages in a range of addresses, unless addresses are short.
 const SMALLEST_RANGE: usize = 1024;
+/// A region is then too large by less than a quarter.
+const SIZES_PER_DOUBLING_IN_A_CAPTURE: usize = 4;
 
 impl Backing {
     /// The size of region to get: what the strategy prefers, less for a sub-pool that holds little
     /// or is near the maximum size, so that no key's unused tail takes what another needs.
     pub(crate) fn region_size(&self, growth: Growth) -> usize {
         let (budget, minimum) = (self.budget(), growth.minimum);
-        let bounds = [2 * self.account().reserved(), budget.max_size() / 8, budget.room() / 4];
+        let bounds = [2 * self.account().reserved(), budget.max_size() / 8, self.room() / 4];
         let bound = bounds.into_iter().fold(self.capabilities.max_size(), usize::min);
         let mut size = growth.preferred.clamp(minimum, MAX_SIZE);
         while size > minimum && (size > bound || !self.may_share(size, PAGE)) {
@@ -62,20 +66,113 @@ impl Backing {
         }
     }
 
-    /// Gets a region whose usable bytes start at `align`.
+    /// Gets a region whose usable bytes start at `align`. With `may_be_larger`, any larger one will do.
+    /// A failure says how many bytes were still missing.
     pub(crate) fn get_region(
+        &self,
+        mut request: RegionRequest,
+        (align, may_be_larger): (usize, bool),
+        waiter: Option<&Waiter<'_>>,
+    ) -> Result<ProviderRegion, (Error, usize)> {
+        let size = request.size();
+        let all_missing = |error| (error, size);
+        self.check_size(size).map_err(all_missing)?;
+        if self.is_capturing() {
+            let largest = if may_be_larger { self.largest_like(request) } else { request.size() };
+            if let Some(kept) = self.take_kept(request, align, largest, waiter.is_some()) {
+                return self.admit(kept).map_err(all_missing);
+            }
+            if waiter.is_none() {
+                // No region goes back during a capture, so a few sizes must serve all requests.
+                let step = (1 << request.size().ilog2()) / SIZES_PER_DOUBLING_IN_A_CAPTURE;
+                let size =
+                    request.size().next_multiple_of(step.max(self.capabilities.granularity()));
+                request = RegionRequest::new(
+                    if size <= largest { size } else { request.size() },
+                    request.align(),
+                );
+            }
+        }
+        self.charge(request.size(), waiter).map_err(all_missing)?;
+        if self.driver.sleeper.is_some() {
+            let base = self
+                .get_as_pages(request.size())
+                .map_err(|(error, got)| (error, size.saturating_sub(got)))?;
+            return self
+                .admit(ProviderRegion::new(base, request, align, false))
+                .map_err(all_missing);
+        }
+        let base = self.driver.call(|provider| provider.allocate(request));
+        let base =
+            base.inspect_err(|_| self.budget().refund(request.size())).map_err(all_missing)?;
+        self.driver.gained(request.size());
+        let attachment = self.driver.ask(|provider| provider.attachment(base, request)).flatten();
+        let region =
+            ProviderRegion { attachment, ..ProviderRegion::new(base, request, align, false) };
+        self.admit(region).map_err(all_missing)
+    }
+
+    /// A region that can sleep is pages in a range of addresses. Each is counted as it comes, so the
+    /// counters are right, and nothing is lost, whichever call fails. The bytes are charged already.
+    /// A failure says how many it had got.
+    fn get_as_pages(&self, size: usize) -> Result<NonNull<u8>, (Error, usize)> {
+        let (page, mut mapped) = (self.page_size(), 0);
+        let range = RegionRequest::new(size, page);
+        let base = self
+            .check_device(size)
+            .and_then(|()| self.driver.call(|provider| provider.reserve(range)));
+        let filled = base.clone().and_then(|base| {
+            while mapped < size {
+                // SAFETY: the range is new, and has no page here yet.
+                self.driver
+                    .call(|provider| unsafe { provider.map(offset_by(base, mapped), page) })?;
+                self.driver.gained(page);
+                mapped += page;
+            }
+            Ok(base)
+        });
+        filled.map_err(|error| {
+            self.budget().refund(size - mapped);
+            if let Ok(base) = base {
+                self.give_back_new(
+                    self.as_pages(ProviderRegion::new(base, range, page, false), mapped),
+                    mapped,
+                );
+            }
+            (error, mapped)
+        })
+    }
+
+    /// Gives back `bytes` that no heap has seen.
+    fn give_back_new(&self, release: Release, bytes: usize) {
+        let mut released = Released::default();
+        self.budget().let_go(bytes, 0);
+        self.offer(release, &mut released);
+        self.budget().note(released.error.map_or(Ok(()), Err));
+    }
+
+    /// The largest region that may stand in for `request`.
+    fn largest_like(&self, request: RegionRequest) -> usize {
+        let largest_shared = self.capabilities.largest_shared_region();
+        let largest = if request.size() <= largest_shared { largest_shared } else { usize::MAX };
+        largest.min(self.capabilities.max_size()).min(MAX_SIZE).max(request.size())
+    }
+
+    /// A region that could not go back during a capture. Unless memory `is_short`, it is at most twice
+    /// as large as it need be.
+    #[cold]
+    fn take_kept(
         &self,
         request: RegionRequest,
         align: usize,
-        turn: Option<&Turn<'_>>,
-    ) -> Result<HeldRegion, Error> {
-        self.check_size(request.size())?;
-        self.budget().charge(request.size(), turn)?;
-        let base = self.driver.call(|provider| provider.allocate(request));
-        let base = base.inspect_err(|_| self.budget().refund(request.size()))?;
-        self.driver.gained(request.size());
-        let attachment = self.driver.ask(|provider| provider.attachment(base, request)).flatten();
-        self.admit(HeldRegion { attachment, ..HeldRegion::new(base, request, align, false) })
+        largest: usize,
+        is_short: bool,
+    ) -> Option<ProviderRegion> {
+        let largest = if is_short { largest } else { largest.min(2 * request.size()) };
+        let kept = self.unreleased.lock().take_kept(request.size()..=largest, request.align())?;
+        self.budget().keep(kept.size());
+        let region = ProviderRegion::new(kept.base, kept.request, align, false);
+        Some(ProviderRegion { attachment: kept.attachment, ..region })
     }
 
     #[inline]
@@ -90,7 +187,7 @@ impl Backing {
 
     /// Reserves a range of addresses with room for `size` bytes at `align`, unless the provider
     /// cannot, or a region would waste less.
-    pub(crate) fn get_addresses(&self, size: usize, align: usize) -> Option<HeldRegion> {
+    pub(crate) fn get_addresses(&self, size: usize, align: usize) -> Option<ProviderRegion> {
         let pages = self.capabilities.virtual_memory()?;
         let (page, in_all) = (pages.page_size(), self.account().reserved() + size);
         let is_coarse = page > self.budget().max_size() / 4 || page / 8 > in_all;
@@ -105,13 +202,13 @@ impl Backing {
         sizes.into_iter().find_map(|wanted| {
             let request = RegionRequest::new(wanted.next_multiple_of(page), page);
             let base = self.driver.call(|provider| provider.reserve(request)).ok()?;
-            self.admit(HeldRegion::new(base, request, align, true)).ok()
+            self.admit(ProviderRegion::new(base, request, align, true)).ok()
         })
     }
 
     /// Checks a new region, enters it in the map and zeroes it, or else gives it back.
     #[inline]
-    fn admit(&self, region: HeldRegion) -> Result<HeldRegion, Error> {
+    fn admit(&self, region: ProviderRegion) -> Result<ProviderRegion, Error> {
         let (address, align) = (region.base.addr().get(), region.request.align());
         let entered = if address & (align - 1) == 0 {
             self.map.add_region(address, region.size())
@@ -124,10 +221,8 @@ impl Backing {
             self.zero(region.base, region.bytes()).inspect_err(|_| self.map.remove_region(address))
         };
         if let Err(error) = entered.and_then(zero) {
-            let mut released = Released::default();
-            self.budget().let_go(region.bytes(), 0);
-            self.offer(Release::Region(region, Vec::new()), &mut released);
-            self.budget().note(released.error.map_or(Ok(()), Err));
+            let bytes = region.bytes();
+            self.give_back_new(Release::Region(region, Vec::new()), bytes);
             return Err(error);
         }
         self.regions.fetch_add(1, SeqCst);

@@ -5,14 +5,15 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::driver::handles_of;
-use super::memory::{HeldRegion, Page, PageRun, Place, Release, offset_by};
+use super::memory::{Page, PageRun, Place, ProviderRegion, Release, offset_by};
 use super::owner::{Backing, Paging};
+use crate::contract::provider::RegionRequest;
 use crate::error::Error;
 use crate::order::Ticket;
 use crate::sync::atomic::Ordering::SeqCst;
 
-/// How many leftovers that cannot go are looked at in passing.
-const GLANCE: usize = 4;
+/// How many things that cannot go yet are looked at in passing. Each may cost a driver call.
+const MISSES_IN_PASSING: usize = 4;
 /// How many times the reserved bytes may stay mapped at old addresses. A stream that gives no fence
 /// would otherwise use up the address space. Each such GiB later takes a driver 12 ms to unmap, and
 /// the shipped logs of one stream leave behind at most a fifth of their memory in a pass.
@@ -50,68 +51,82 @@ impl Backing {
         self.regions.fetch_sub(1, SeqCst);
     }
 
-    /// Offers the leftovers again: `all`, or those that a glance finds ready.
-    pub(crate) fn release_leftovers(&self, all: bool, may_poll: bool) -> Released {
-        let (mut released, mut misses) = (Released::default(), 0);
-        let count = self.leftovers.lock().iter().len();
-        for leftover in std::iter::from_fn(|| self.leftovers.lock().pop()).take(count) {
-            if let Release::Pages(_, Some(ticket)) = &leftover
+    /// Offers again what is unreleased: `all`, or what a short look finds ready.
+    pub(crate) fn release_again(&self, all: bool, may_poll: bool, released: &mut Released) {
+        if !self.may_have_unreleased.load(SeqCst) {
+            return;
+        }
+        self.release_kept(released);
+        let (count, mut misses) = (self.unreleased.lock().iter().len(), 0);
+        for release in std::iter::from_fn(|| self.unreleased.lock().pop()).take(count) {
+            if let Release::Pages(_, Some(ticket)) = &release
                 && may_poll
             {
                 self.budget().poll(ticket);
             }
-            misses += usize::from(!self.offer(leftover, &mut released));
-            if !all && misses == GLANCE {
+            misses += usize::from(!self.offer(release, released));
+            if !all && misses == MISSES_IN_PASSING {
                 break;
             }
         }
-        released
     }
 
-    /// What the leftovers wait for.
+    /// What the unreleased pages wait for.
     pub(crate) fn tickets(&self) -> Vec<Ticket> {
-        let ticket = |leftover: &Release| match leftover {
+        let ticket = |release: &Release| match release {
             Release::Pages(_, ticket) => ticket.clone(),
             _ => None,
         };
-        self.leftovers.lock().iter().filter_map(ticket).collect()
+        self.unreleased.lock().iter().filter_map(ticket).collect()
     }
 
     /// Whether a page may move while a stream is still using it, which leaves its old address mapped.
     pub(crate) fn may_move_pending_pages(&self) -> bool {
         let most = MOST_OLD_ADDRESSES.saturating_mul(self.account().reserved());
-        self.maps_twice() && self.leftovers.lock().old_addresses() < most
+        self.maps_twice() && self.unreleased.lock().old_addresses() < most
     }
 
-    pub(crate) fn has_leftovers(&self) -> bool {
-        self.has_had_leftovers.load(SeqCst) && self.leftovers.lock().iter().len() > 0
+    pub(crate) fn has_unreleased(&self) -> bool {
+        self.may_have_unreleased.load(SeqCst) && self.unreleased.lock().iter().len() > 0
     }
 
-    /// Checks that every reserved byte that the heaps do not have is among the leftovers.
+    /// Checks that every reserved byte that the heaps do not have is unreleased.
     #[cfg(feature = "testing")]
     pub(crate) fn check_invariants(&self, in_heaps: usize) -> Result<(), String> {
         let in_runs = |runs: &[PageRun]| runs.iter().map(|run| run.size).sum::<usize>();
-        let bytes = |leftover: &Release| match leftover {
+        let bytes = |release: &Release| match release {
             Release::Region(region, runs) => region.bytes() + in_runs(runs),
             Release::Pages(run, _) => run.size,
             Release::Page(_) => self.page_size(),
         };
         // A page that has moved is in a heap and, at its old address, also here.
-        let left = self.leftovers.lock().iter().map(bytes).sum::<usize>();
+        let unreleased = self.unreleased.lock();
+        let kept = unreleased.kept.values().map(ProviderRegion::size);
+        let left = unreleased.iter().map(bytes).chain(kept).sum::<usize>();
         let reserved = self.account().reserved() + self.account().own.asleep.now() as usize;
         (in_heaps..=in_heaps + left).contains(&reserved).then_some(()).ok_or_else(|| {
-            format!("{reserved} bytes are reserved, with {in_heaps} in heaps and {left} left over")
+            format!("{reserved} bytes are reserved, with {in_heaps} in heaps and {left} unreleased")
         })
     }
 
-    /// Returns whether it has gone. What has not is kept among the leftovers.
+    /// Returns whether it has gone. What has not is kept as unreleased.
     #[inline]
-    pub(super) fn offer(&self, mut release: Release, released: &mut Released) -> bool {
-        let is_gone = match &mut release {
-            // Freeing a region can wait for the device, which would end a capture.
-            Release::Region(region, _) if !region.is_virtual && self.is_capturing() => {
-                return self.put_off(release, released);
+    pub(super) fn offer(&self, release: Release, released: &mut Released) -> bool {
+        // Freeing a region can wait for the device, which would end a capture.
+        let is_region = matches!(&release, Release::Region(region, _) if !region.is_virtual);
+        let admitted = is_region.then(|| self.begin_release());
+        let mut release = match (&admitted, release) {
+            (Some(None), Release::Region(region, _)) => {
+                self.keep_for_captures(region, released);
+                return false;
             }
+            (Some(_), Release::Region(region, _)) if self.driver.sleeper.is_some() => {
+                let size = region.size();
+                self.as_pages(region, size)
+            }
+            (_, release) => release,
+        };
+        let is_gone = match &mut release {
             Release::Region(region, runs) => {
                 runs.retain_mut(|run| !self.unmap(run, released));
                 runs.is_empty() && released.note(self.free_region(region))
@@ -128,37 +143,42 @@ impl Backing {
         };
         released.has_gone |= is_gone;
         if !is_gone {
-            self.keep_leftover(release);
+            self.may_have_unreleased.store(true, SeqCst);
+            self.unreleased.lock().push(release);
+            self.keep_candidate();
         }
         is_gone
     }
 
-    fn keep_leftover(&self, release: Release) {
-        self.has_had_leftovers.store(true, SeqCst);
-        self.leftovers.lock().push(release);
-        self.keep_candidate();
-    }
-
-    #[inline]
-    fn is_capturing(&self) -> bool {
-        self.groups().iter().any(|group| group.is_capturing())
+    /// A region that can sleep, as the range of addresses that it is, with pages in its first `size` bytes.
+    pub(super) fn as_pages(&self, region: ProviderRegion, size: usize) -> Release {
+        let start = region.base;
+        let run = PageRun { start, size, pages: Vec::new(), place: None, is_pending: false };
+        let request = RegionRequest::new(region.size(), self.page_size());
+        Release::Region(ProviderRegion { request, is_virtual: true, ..region }, vec![run])
     }
 
     #[cold]
-    fn put_off(&self, release: Release, released: &mut Released) -> bool {
-        self.keep_leftover(release);
-        if !self.groups().iter().any(|group| group.put_off(&self.member)) {
-            // The captures have ended meanwhile.
-            let more = self.release_leftovers(true, false);
-            released.places.extend(more.places);
-            released.has_gone |= more.has_gone;
-            released.note(more.error.map_or(Ok(()), Err));
+    fn keep_for_captures(&self, region: ProviderRegion, released: &mut Released) {
+        self.may_have_unreleased.store(true, SeqCst);
+        self.unreleased.lock().keep(region);
+        // It goes at once if the captures have ended meanwhile.
+        self.release_kept(released);
+    }
+
+    /// Releases the regions that were kept for captures, or else has the sub-pool told when those end.
+    fn release_kept(&self, released: &mut Released) {
+        let has_any = !self.unreleased.lock().kept.is_empty();
+        if has_any && !self.groups().iter().any(|group| group.add_keeper(&self.member)) {
+            let kept = std::mem::take(&mut self.unreleased.lock().kept);
+            for region in kept.into_values() {
+                self.offer(Release::Region(region, Vec::new()), released);
+            }
         }
-        false
     }
 
     #[inline]
-    fn free_region(&self, region: &HeldRegion) -> Result<(), Error> {
+    fn free_region(&self, region: &ProviderRegion) -> Result<(), Error> {
         // SAFETY: this is the region as it came, and it has no spans, pending frees or pages.
         self.driver.call_to_release(|provider| unsafe {
             match region.is_virtual {
@@ -207,7 +227,8 @@ impl Backing {
 
 impl Drop for Backing {
     fn drop(&mut self) {
-        let last_try = self.release_leftovers(true, false);
+        let mut last_try = Released::default();
+        self.release_again(true, false, &mut last_try);
         self.budget().note(last_try.error.map_or(Ok(()), Err));
     }
 }

@@ -1,6 +1,6 @@
 //! A provider in front of another, whose memory can go while its addresses stay.
 //!
-//! It gives regions as reserved addresses with pages mapped in them, and page handles of its own,
+//! It gives only addresses, pages, and page handles of its own,
 //! so whatever a sub-pool holds is pages in its table, and stays valid while they are away.
 
 use std::collections::BTreeMap;
@@ -15,7 +15,7 @@ use super::memory::offset_by;
 use crate::contract::capabilities::Capabilities;
 use crate::contract::pages::{PageHandle, PageHandles};
 use crate::contract::provider::{Provider, RegionRequest};
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 use crate::sync::{Gate, Mutex, unique_id};
 
 /// What becomes of the contents of blocks while their sub-pool sleeps.
@@ -37,7 +37,8 @@ pub(super) struct Page {
     pub(super) memory: Option<Memory>,
     /// Each address that it belongs at, and whether it is mapped there.
     pub(super) places: SmallVec<[(NonNull<u8>, bool); 1]>,
-    pub(super) saved: Option<Arc<Vec<MaybeUninit<u8>>>>,
+    /// Where its contents are among those that are saved.
+    pub(super) saved_at: Option<usize>,
 }
 
 // SAFETY: the pointers are only addresses with provenance.
@@ -48,7 +49,8 @@ pub(super) struct Table {
     /// By the number of the handle that the sub-pool has, or would have.
     pub(super) pages: BTreeMap<u64, Page>,
     numbers: HashMap<usize, u64>,
-    pub(super) is_asleep: bool,
+    /// In one piece. The host's allocator returns that to the system, but might keep many small ones.
+    pub(super) saved: Arc<Vec<MaybeUninit<u8>>>,
     /// The bytes that were given back while asleep, and that the counters still have as such.
     dropped: usize,
 }
@@ -134,12 +136,7 @@ impl Sleeper {
         self.table.lock().pages.entry(number).and_modify(change);
     }
 
-    fn check_awake(&self) -> Result<(), Error> {
-        if self.table.lock().is_asleep { Err(Error::asleep()) } else { Ok(()) }
-    }
-
     fn add_page(&self) -> Result<u64, Error> {
-        self.check_awake()?;
         let (number, page) =
             (unique_id().get(), Page { memory: Some(self.create()?), ..Page::default() });
         self.table.lock().pages.insert(number, page);
@@ -163,7 +160,6 @@ impl Sleeper {
     ///
     /// As for [`Self::attach`].
     unsafe fn place(&self, start: NonNull<u8>, numbers: &[u64]) -> Result<(), Error> {
-        self.check_awake()?;
         let memory: Vec<_> =
             numbers.iter().filter_map(|&number| self.page(number).memory).collect();
         // SAFETY: the caller's promise.
@@ -194,40 +190,6 @@ impl Sleeper {
         self.table.lock().numbers.remove(&start.addr().get());
         Ok(Some(number))
     }
-
-    fn pages_of(&self, start: NonNull<u8>, size: usize) -> impl Iterator<Item = NonNull<u8>> {
-        (0..size).step_by(self.page_size).map(move |offset| offset_by(start, offset))
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Provider::map`].
-    unsafe fn fill(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
-        // SAFETY: the caller's promise; what is undone is new.
-        unsafe {
-            let filled = self.pages_of(start, size).try_for_each(|place| {
-                let number = self.add_page()?;
-                self.place(place, &[number]).inspect_err(|_| _ = self.remove_page(number))
-            });
-            filled.inspect_err(|_| _ = self.empty(start, size))
-        }
-    }
-
-    /// After a failure, another call goes on from there.
-    ///
-    /// # Safety
-    ///
-    /// Nothing uses these pages, which [`Self::fill`] has mapped.
-    unsafe fn empty(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
-        self.pages_of(start, size).try_for_each(|place| {
-            // SAFETY: the caller's promise.
-            let Some(number) = unsafe { self.displace(place) }? else { return Ok(()) };
-            // SAFETY: that was its only address.
-            unsafe { self.remove_page(number) }.inspect_err(|_| {
-                self.table.lock().numbers.insert(place.addr().get(), number);
-            })
-        })
-    }
 }
 
 // SAFETY: all memory is the inner provider's. It is away only between `sleep` and `wake`, whose
@@ -237,31 +199,18 @@ unsafe impl Provider for Sleeper {
         self.capabilities.clone()
     }
 
-    fn allocate(&self, request: RegionRequest) -> Result<NonNull<u8>, Error> {
-        let (_passing, request) =
-            (self.gate.pass(), RegionRequest::new(request.size(), self.page_size));
-        self.check_room(request.size())?;
-        let base = self.inner.reserve(request)?;
-        // SAFETY: the range is new, and is empty again after a failure.
-        unsafe {
-            self.fill(base, request.size()).inspect_err(|_| _ = self.inner.unreserve(base, request))
-        }?;
-        Ok(base)
+    fn allocate(&self, _: RegionRequest) -> Result<NonNull<u8>, Error> {
+        Err(Error::new(ErrorKind::Unsupported, "memory that can sleep comes only as pages"))
     }
 
-    unsafe fn free(&self, base: NonNull<u8>, request: RegionRequest) -> Result<(), Error> {
-        let (_passing, request) =
-            (self.gate.pass(), RegionRequest::new(request.size(), self.page_size));
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.empty(base, request.size()).and_then(|()| self.inner.unreserve(base, request))
-        }
+    unsafe fn free(&self, _: NonNull<u8>, request: RegionRequest) -> Result<(), Error> {
+        self.allocate(request).map(drop)
     }
 
     unsafe fn zero(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
         let _passing = self.gate.pass();
-        // SAFETY: the caller's promise, and the memory is there.
-        self.check_awake().and_then(|()| unsafe { self.inner.zero(start, size) })
+        // SAFETY: the caller's promise. The memory is there, as no sub-pool sleeps while it grows.
+        unsafe { self.inner.zero(start, size) }
     }
 
     fn reserve(&self, request: RegionRequest) -> Result<NonNull<u8>, Error> {
@@ -273,16 +222,23 @@ unsafe impl Provider for Sleeper {
         unsafe { self.inner.unreserve(base, request) }
     }
 
-    unsafe fn map(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
+    /// One page at a time, as it does not claim to unmap any.
+    unsafe fn map(&self, start: NonNull<u8>, _: usize) -> Result<(), Error> {
         let _passing = self.gate.pass();
-        // SAFETY: the caller's promise.
-        unsafe { self.fill(start, size) }
+        let number = self.add_page()?;
+        // SAFETY: the caller's promise; what is undone is new.
+        unsafe { self.place(start, &[number]).inspect_err(|_| _ = self.remove_page(number)) }
     }
 
-    unsafe fn unmap(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
+    /// After a failure, another call goes on from there.
+    unsafe fn unmap(&self, start: NonNull<u8>, _: usize) -> Result<(), Error> {
         let _passing = self.gate.pass();
         // SAFETY: the caller's promise.
-        unsafe { self.empty(start, size) }
+        let Some(number) = unsafe { self.displace(start) }? else { return Ok(()) };
+        // SAFETY: that was its only address.
+        unsafe { self.remove_page(number) }.inspect_err(|_| {
+            self.table.lock().numbers.insert(start.addr().get(), number);
+        })
     }
 
     fn page_handles(&self) -> Option<&dyn PageHandles> {

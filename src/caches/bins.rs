@@ -33,7 +33,8 @@ impl Bins {
     /// Makes a block of `slab`, which is the first of `class`, live.
     #[inline(always)]
     pub(super) fn pop(&mut self, class: Class, slab: SpanRef) -> BlockRef {
-        let block = slab.block(slab.slab.first_free.load(Relaxed));
+        // SAFETY: a slab that is listed has a free block.
+        let block = unsafe { slab.block(slab.slab.first_free.load(Relaxed)) };
         let next = block.next();
         block.make_live();
         slab.slab.first_free.store(next, Relaxed);
@@ -49,7 +50,8 @@ impl Bins {
     pub(super) fn push(&mut self, batch: Batch) -> bool {
         let fields = &batch.slab.slab;
         let next = fields.first_free.load(Relaxed);
-        batch.slab.block(batch.last).set_next(next);
+        // SAFETY: a batch is a list of its slab's blocks.
+        unsafe { batch.slab.block(batch.last) }.set_next(next);
         fields.first_free.store(batch.first, Relaxed);
         let taken = fields.taken.load(Relaxed).wrapping_sub(batch.count);
         fields.taken.store(taken, Relaxed);

@@ -45,39 +45,30 @@ pub(crate) struct Cache {
 #[repr(align(128))]
 pub(super) struct Local {
     pub(super) used: LocalCount,
-    /// Blocks of other caches go straight to their slabs, under the owner's lock, so that no empty
-    /// slab goes unseen.
-    is_direct: bool,
+    /// How many more blocks it hands out before one request must take the slow path.
+    countdown: u8,
     outbox: Option<Batch>,
     spares: Spares,
     bins: Bins,
 }
 
 /// A cache whose lock is held.
-pub(crate) struct Locked<'a> {
+pub(super) struct LockedCache<'a> {
     /// No reference: a free may end the sub-pool in a function that was passed this.
     cache: NonNull<Cache>,
     pub(super) local: Guard<'a, Local>,
 }
 
 impl Cache {
-    /// Without `has_fast_paths`, the calls that end in `at_once` always decline.
-    pub(super) fn new(
-        index: usize,
-        classes: usize,
-        shared: Arc<Shared>,
-        has_fast_paths: bool,
-    ) -> Self {
-        let limit = shared.backing.cache_limit().cloned();
-        let local = Local {
+    pub(super) fn new(index: usize, classes: usize, shared: Arc<Shared>) -> Self {
+        let local = Lock::new(Local {
             used: LocalCount::default(),
-            is_direct: limit.is_some(),
+            countdown: u8::MAX,
             outbox: None,
-            spares: Spares::new(classes, limit),
+            spares: Spares::new(classes, shared.backing.cache_limit().cloned()),
             bins: Bins::new(),
-        };
-        let (local, inbox) = (Lock::with_bias(local, has_fast_paths), Padded::default());
-        Self { local, inbox, index, is_marked: AtomicBool::new(false), shared }
+        });
+        Self { local, inbox: Padded::default(), index, is_marked: AtomicBool::new(false), shared }
     }
 
     /// Puts the cache among those to drain. The caller holds some cache's lock.
@@ -108,28 +99,36 @@ impl Cache {
     }
 
     #[inline]
-    pub(crate) fn lock(&self) -> Locked<'_> {
-        Locked { cache: self.into(), local: self.local.lock() }
+    pub(super) fn lock(&self) -> LockedCache<'_> {
+        LockedCache { cache: self.into(), local: self.local.lock() }
     }
 
     /// The fast path of allocation: makes a free block of `class` live, if the cache is this
     /// thread's alone and no shared counter is involved.
     #[inline(always)]
-    pub(crate) fn allocate_at_once(&self, class: Class, align: usize) -> Option<BlockRef> {
+    pub(super) fn allocate_at_once(&self, class: Class, align: usize) -> Option<BlockRef> {
         // SAFETY: nothing below takes a lock.
         let mut local = unsafe { self.local.enter_briefly() }?;
         let slab = local.bins.first(class)?;
         let size = slab.block_size();
         // SAFETY: `Classes::new` has checked that. It spares a small alignment the test below.
         unsafe { std::hint::assert_unchecked(size.is_multiple_of(8)) };
+        local.countdown = local.countdown.checked_sub(1)?;
         (is_aligned(size, align) && local.used.try_add(size)).then(|| local.bins.pop(class, slab))
     }
 
     /// The fast path of freeing: takes back the block that `find` gives, if `slab` has this thread's
     /// stamp, the block is live, no shared counter is involved, and the slab does not become empty or
     /// may stay so. The record may be any that the address map has.
+    ///
+    /// # Safety
+    ///
+    /// If that block is live, it is the caller's to free.
     #[inline(always)]
-    pub(crate) fn free_at_once(slab: SpanRef, find: impl FnOnce() -> Option<BlockRef>) -> bool {
+    pub(crate) unsafe fn free_at_once(
+        slab: SpanRef,
+        find: impl FnOnce() -> Option<BlockRef>,
+    ) -> bool {
         let Some(owner) = NonNull::new(slab.owner.load(Relaxed)) else { return false };
         // SAFETY: a slab is stamped under its owner's lock, which starts the cache, and loses the
         // stamp when it is adopted or closed. Nothing below takes a lock.
@@ -150,17 +149,25 @@ impl Cache {
         ptr::from_ref(self).cast_mut().cast()
     }
 
-    /// The cache that owned `slab` a moment ago. The caller keeps the sub-pool alive for `'a`.
-    fn of<'a>(slab: SpanRef) -> &'a Self {
-        // SAFETY: a slab whose blocks are out has an owner, and caches live as long as their
-        // sub-pool.
+    /// The cache that owned `slab` a moment ago.
+    ///
+    /// # Safety
+    ///
+    /// The slab has blocks out, and the result is used only while its sub-pool lives.
+    unsafe fn of<'a>(slab: SpanRef) -> &'a Self {
+        // SAFETY: such a slab has an owner, and caches live as long as their sub-pool.
         unsafe { &*slab.owner.load(Acquire).cast::<Self>() }
     }
 
-    /// Locks the owner of a slab that the caller holds a block of.
-    pub(crate) fn lock_owner<'a>(slab: SpanRef) -> Locked<'a> {
+    /// Locks the owner of `slab`. Retiring a sub-pool takes each cache's lock, so it lives meanwhile.
+    ///
+    /// # Safety
+    ///
+    /// The caller holds one of the slab's blocks.
+    pub(super) unsafe fn lock_owner<'a>(slab: SpanRef) -> LockedCache<'a> {
         loop {
-            let owner = Self::of(slab).lock();
+            // SAFETY: that block keeps the sub-pool alive until the lock is held.
+            let owner = unsafe { Self::of(slab) }.lock();
             if owner.owns(slab) {
                 return owner;
             }
@@ -192,7 +199,12 @@ impl Cache {
     }
 }
 
-impl<'a> Locked<'a> {
+impl LockedCache<'_> {
+    #[inline]
+    pub(super) fn backing(&self) -> &Backing {
+        &self.cache().shared.backing
+    }
+
     #[inline]
     fn cache(&self) -> &Cache {
         // SAFETY: a cache lives while its lock is held.
@@ -200,7 +212,7 @@ impl<'a> Locked<'a> {
     }
 
     #[inline]
-    pub(crate) fn owns(&self, slab: SpanRef) -> bool {
+    pub(super) fn owns(&self, slab: SpanRef) -> bool {
         slab.owner.load(Relaxed) == self.cache().as_owner()
     }
 
@@ -221,7 +233,7 @@ impl<'a> Locked<'a> {
 
     /// Makes a free block of `class` live.
     #[inline]
-    pub(crate) fn allocate(&mut self, class: Class) -> Option<BlockRef> {
+    pub(super) fn allocate(&mut self, class: Class) -> Option<BlockRef> {
         let slab = self.open_slab(class)?;
         // SAFETY: as in `cache`.
         let account = unsafe { self.cache.as_ref() }.shared.backing.account();
@@ -229,34 +241,37 @@ impl<'a> Locked<'a> {
         Some(self.local.bins.pop(class, slab))
     }
 
+    /// The same, but it declines one request in 256. That takes the slow path, where memory decays.
+    #[inline]
+    pub(super) fn allocate_unless_due(&mut self, class: Class) -> Option<BlockRef> {
+        let is_due;
+        (self.local.countdown, is_due) = self.local.countdown.overflowing_sub(1);
+        if is_due { None } else { self.allocate(class) }
+    }
+
     /// Stops counting a block of `slab` as used.
     #[inline]
-    pub(crate) fn count_unused(&mut self, slab: SpanRef) {
+    pub(super) fn count_unused(&mut self, slab: SpanRef) {
         // SAFETY: as in `cache`.
         let account = unsafe { self.cache.as_ref() }.shared.backing.account();
         self.local.used.subtract(slab.block_size(), LocalCount::BATCH, account);
-    }
-
-    /// Whether blocks of other caches must go straight to their slabs, and not be sent.
-    #[inline]
-    pub(crate) fn is_direct(&self) -> bool {
-        self.local.is_direct
     }
 
     /// Puts back a block of one of this cache's slabs. If that empties the slab, the caller goes on
     /// to [`Self::on_empty`].
     #[inline]
     #[must_use]
-    pub(crate) fn push(&mut self, block: BlockRef) -> bool {
+    pub(super) fn push(&mut self, block: BlockRef) -> bool {
         block.span.stamp.renew(&self.cache().local);
         self.local.bins.push(Batch::of(block))
     }
 
     /// Keeps an empty slab, or else evicts it.
     #[inline]
-    pub(crate) fn on_empty(&mut self, slab: SpanRef, empty: &mut EmptySlabs) {
+    pub(super) fn on_empty(&mut self, slab: SpanRef, empty: &mut EmptySlabs) {
+        let may_add = !self.backing().state.is_retired();
         let Local { spares, bins, .. } = &mut *self.local;
-        if spares.keep(slab, bins) {
+        if spares.keep(slab, bins, may_add) {
             self.mark();
         } else {
             empty.push(slab);
@@ -271,7 +286,7 @@ impl<'a> Locked<'a> {
     }
 
     /// Evicts `slab` if the caller holds all `count` of its blocks that are out.
-    pub(crate) fn evict_if_only(
+    pub(super) fn evict_if_only(
         &mut self,
         slab: SpanRef,
         count: usize,
@@ -285,12 +300,12 @@ impl<'a> Locked<'a> {
     }
 
     /// Takes over a new slab. The blocks that are not `free` stay the caller's.
-    pub(crate) fn install(&mut self, slab: SpanRef, class: Class, free: impl Fn(BlockRef) -> bool) {
+    pub(super) fn install(&mut self, slab: SpanRef, class: Class, free: impl Fn(BlockRef) -> bool) {
         let (mut first_free, mut taken) = (END, 0);
         for block in slab.blocks().rev() {
             if free(block) {
                 block.set_next(first_free);
-                first_free = block.index;
+                first_free = block.index();
             } else {
                 taken += 1;
             }
@@ -306,15 +321,15 @@ impl<'a> Locked<'a> {
     }
 
     /// Lets this thread free to a new slab, none of whose blocks is live yet, on the fast path.
-    pub(crate) fn stamp(&self, slab: SpanRef) {
+    pub(super) fn stamp(&self, slab: SpanRef) {
         if slab.block_size() <= MAX_STAMPED {
             slab.stamp.issue(&self.cache().local);
         }
     }
 
-    /// Sends a block of another cache's slab on its way. Returns a cache whose inbox is overfull.
+    /// Sends a block of another cache's slab on its way. Returns the index of a cache whose inbox is overfull.
     #[inline]
-    pub(crate) fn send(&mut self, block: BlockRef) -> Option<&'a Cache> {
+    pub(super) fn send(&mut self, block: BlockRef) -> Option<usize> {
         match &mut self.local.outbox {
             Some(batch) if batch.slab == block.span && batch.count < BATCH_BLOCKS => {
                 batch.add(block);
@@ -333,11 +348,12 @@ impl<'a> Locked<'a> {
     }
 
     /// Puts the blocks that other threads have freed back on their slabs' free lists.
-    pub(crate) fn collect(&mut self, empty: &mut EmptySlabs) {
+    pub(super) fn collect(&mut self, empty: &mut EmptySlabs) {
         for slab in self.cache().inbox.take() {
             if !self.owns(slab) {
                 // It was adopted while it waited here.
-                Cache::of(slab).receive(slab);
+                // SAFETY: the batch that it waits for is out, and this cache is of the same sub-pool.
+                unsafe { Cache::of(slab) }.receive(slab);
             } else if Batch::take(slab).is_some_and(|batch| self.local.bins.push(batch)) {
                 self.on_empty(slab, empty);
             }
@@ -358,12 +374,13 @@ impl<'a> Locked<'a> {
             for slab in
                 std::iter::successors(self.local.bins.first(class), |slab| slab.slab.next.get())
             {
-                let link = |index| (index != END).then(|| slab.block(index));
+                let all: Vec<_> = slab.blocks().collect();
+                let link = |index| all.get(index as usize).copied().filter(|_| index != END);
                 let list =
                     std::iter::successors(link(slab.slab.first_free.load(Relaxed)), |block| {
                         link(block.next())
                     });
-                let blocks = slab.blocks().count();
+                let blocks = all.len();
                 let free = list.take(blocks + 1).take_while(|block| !block.is_live()).count();
                 if !self.owns(slab)
                     || slab.class() != class
@@ -371,7 +388,7 @@ impl<'a> Locked<'a> {
                     || (free == blocks && !self.local.spares.is_listed(slab))
                     || free + bins::taken(slab) != blocks
                 {
-                    let base = slab.block(0).ptr();
+                    let base = slab.first_block().ptr();
                     return Err(format!(
                         "the slab at {base:p} is misfiled, or its free list is broken"
                     ));
@@ -380,18 +397,13 @@ impl<'a> Locked<'a> {
         }
         Ok(())
     }
-
-    /// From now on, holds back no block and no empty slab.
-    pub(super) fn retire(&mut self) {
-        self.local.is_direct = true;
-        self.local.spares.retire();
-    }
 }
 
-/// Hands a batch to its slab's owner, and returns the owner if its inbox is overfull.
+/// Hands a batch to its slab's owner, and returns the owner's index if its inbox is overfull.
 #[inline(never)]
-fn deliver<'a>(batch: Batch) -> Option<&'a Cache> {
+fn deliver(batch: Batch) -> Option<usize> {
     // If the list was empty, the slab is in no inbox: nobody can take the batch, so it stays open.
-    let owner = batch.push().then(|| Cache::of(batch.slab))?;
-    (owner.receive(batch.slab) > INBOX_BYTES).then_some(owner)
+    // SAFETY: so it has blocks out, and the caller holds the lock of a cache of the same sub-pool.
+    let owner = batch.push().then(|| unsafe { Cache::of(batch.slab) })?;
+    (owner.receive(batch.slab) > INBOX_BYTES).then_some(owner.index)
 }

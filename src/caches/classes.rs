@@ -27,8 +27,8 @@ pub(super) fn is_aligned(block_size: usize, align: usize) -> bool {
 }
 
 impl Classes {
-    /// Checks a strategy's classes, and tabulates them up to `largest_guessed` bytes.
-    pub(crate) fn new(plan: &Plan, largest_guessed: usize) -> Result<Self, Error> {
+    /// Checks a strategy's classes, and tabulates them.
+    pub(crate) fn new(plan: &Plan) -> Result<Self, Error> {
         let mut previous = 0;
         for (index, &(block, slab)) in plan.classes.iter().enumerate() {
             let fault = if index >= usize::from(NO_CLASS) {
@@ -51,7 +51,7 @@ impl Classes {
             sizes: plan.classes.as_slice().into(),
             has_short_slabs: plan.has_short_slabs,
         };
-        let step = |size: usize| size.min(largest_guessed).min(MAX_TABULATED) / STEP;
+        let step = |size: usize| size.min(plan.largest_pooled).min(MAX_TABULATED) / STEP;
         let mut first = 0;
         for (class, &(block, _)) in plan.classes.iter().enumerate() {
             classes.table[first..step(block)].fill(class as Class);

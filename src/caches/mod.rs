@@ -7,13 +7,15 @@
 mod bins;
 mod cache;
 mod classes;
+mod free;
 mod owner;
 mod remote;
 mod spares;
 
 pub(crate) use bins::EmptySlabs;
-pub(crate) use cache::{Cache, Locked};
+pub(crate) use cache::Cache;
 pub(crate) use classes::Classes;
+pub(crate) use free::{Aftermath, Freer, evict_if_only, return_to_slab};
 pub(crate) use owner::ThreadCaches;
 
 #[cfg(all(test, not(loom)))]

@@ -8,15 +8,18 @@ use hashbrown::HashMap;
 use super::bins::EmptySlabs;
 use super::cache::{Cache, Shared};
 use super::classes::Classes;
+use super::free::Freer;
 use crate::backing::Backing;
-use crate::map::{BlockRef, Class};
+use crate::map::{BlockRef, Class, SpanRef};
 use crate::sync::Mutex;
 use crate::sync::atomic::AtomicPtr;
 use crate::sync::atomic::Ordering::{Acquire, Release};
 use crate::sync::thread::{self, SLOTS, ThreadExit};
 
 /// In how many caches of ended threads a refill looks.
-const GLANCE: usize = 2;
+const ENDED_THREADS_TRIED: usize = 2;
+/// A drain follows a batch from its sender to its slab's owner, and on to whoever has adopted the slab.
+const HOPS: usize = 3;
 
 pub(crate) struct ThreadCaches {
     pub(crate) classes: Classes,
@@ -24,7 +27,6 @@ pub(crate) struct ThreadCaches {
     by_slot: [AtomicPtr<Cache>; SLOTS],
     list: Mutex<List>,
     shared: Arc<Shared>,
-    has_fast_paths: bool,
     /// Told when a thread that has a cache ends.
     on_exit: Weak<dyn ThreadExit>,
 }
@@ -39,16 +41,12 @@ struct List {
     unattended: Vec<usize>,
     /// Where among those the next refill looks first.
     cursor: usize,
-    /// How many reasons there are to keep every allocation off the fast path.
-    pauses: usize,
-    is_retired: bool,
 }
 
 impl ThreadCaches {
     pub(crate) fn new(
         classes: Classes,
         backing: Arc<Backing>,
-        has_fast_paths: bool,
         on_exit: Weak<dyn ThreadExit>,
     ) -> Self {
         Self {
@@ -56,14 +54,13 @@ impl ThreadCaches {
             by_slot: std::array::from_fn(|_| AtomicPtr::new(null_mut())),
             list: Mutex::default(),
             shared: Arc::new(Shared { backing, to_drain: Mutex::default() }),
-            has_fast_paths,
             on_exit,
         }
     }
 
-    /// This thread's cache, if the fast paths may use it.
+    /// This thread's cache, if it has one.
     #[inline]
-    pub(crate) fn current(&self) -> Option<&Cache> {
+    fn current(&self) -> Option<&Cache> {
         // SAFETY: null, or a cache of `list`, which keeps it as long as `self` lives.
         unsafe { self.by_slot[thread::slot()].load(Acquire).as_ref() }
     }
@@ -73,6 +70,24 @@ impl ThreadCaches {
     pub(crate) fn allocate_at_once(&self, size: usize, align: usize) -> Option<BlockRef> {
         let class = self.classes.guess(size, align)?;
         self.current()?.allocate_at_once(class, align)
+    }
+
+    /// The same under the cache's lock, whoever that is biased to.
+    #[inline]
+    pub(crate) fn allocate(&self, class: Class) -> Option<BlockRef> {
+        self.current()?.lock().allocate_unless_due(class)
+    }
+
+    /// This thread's cache, for a free.
+    #[inline(always)]
+    pub(crate) fn freer(&self) -> Freer<'_> {
+        Freer::new(self.attach())
+    }
+
+    /// Puts back the blocks that have been sent to the cache at `index`.
+    pub(crate) fn collect(&self, index: usize, empty: &mut EmptySlabs) {
+        let cache = self.get(&self.list.lock(), index);
+        cache.lock().collect(empty);
     }
 
     fn get(&self, list: &List, index: usize) -> &Cache {
@@ -87,21 +102,23 @@ impl ThreadCaches {
 
     /// This thread's cache; one that is unattended, or a new one, if it has none yet. `None` once
     /// the sub-pool is retired.
+    #[inline(always)]
     pub(crate) fn attach(&self) -> Option<&Cache> {
-        if let Some(cache) = self.current() {
-            return Some(cache);
-        }
+        self.current().or_else(|| self.attach_new())
+    }
+
+    #[cold]
+    fn attach_new(&self) -> Option<&Cache> {
         let (slot, mut list) = (thread::claim_slot(), self.list.lock());
-        if list.is_retired {
+        if self.shared.backing.state.is_retired() {
             return None;
         }
         if let Some(&index) = list.attended.get(&slot) {
-            self.publish(&list, slot, index);
             return Some(self.get(&list, index));
         }
         let index = list.unattended.pop().unwrap_or_else(|| {
             let (index, shared) = (list.caches.len(), self.shared.clone());
-            let cache = Cache::new(index, self.classes.len(), shared, self.has_fast_paths);
+            let cache = Cache::new(index, self.classes.len(), shared);
             list.caches.push(Arc::new(cache));
             index
         });
@@ -113,25 +130,8 @@ impl ThreadCaches {
         }
         list.attended.insert(slot, index);
         thread::on_exit(self.on_exit.clone());
-        self.publish(&list, slot, index);
+        self.by_slot[slot].store(ptr::from_ref(cache).cast_mut(), Release);
         Some(cache)
-    }
-
-    fn publish(&self, list: &List, slot: usize, index: usize) {
-        if self.has_fast_paths && list.pauses == 0 {
-            self.by_slot[slot].store(ptr::from_ref(self.get(list, index)).cast_mut(), Release);
-        }
-    }
-
-    /// Keeps every allocation off the fast path, until [`Self::resume`].
-    pub(crate) fn pause(&self) {
-        let mut list = self.list.lock();
-        list.pauses += 1;
-        list.attended.keys().for_each(|&slot| self.by_slot[slot].store(null_mut(), Release));
-    }
-
-    pub(crate) fn resume(&self) {
-        self.list.lock().pauses -= 1;
     }
 
     /// Leaves the cache of a thread that is ending to others, and returns its empty slabs.
@@ -175,7 +175,30 @@ impl ThreadCaches {
             return self.all().into_iter().find_map(adopt);
         }
         // The cursor stays at a cache for as long as that has something.
-        (0..GLANCE).map_while(|step| self.next_unattended(step > 0)).find_map(&mut adopt)
+        (0..ENDED_THREADS_TRIED)
+            .map_while(|step| self.next_unattended(step > 0))
+            .find_map(&mut adopt)
+    }
+
+    /// Gives `cache` a new slab, and makes one of its blocks live.
+    pub(crate) fn install(&self, cache: &Cache, slab: SpanRef, class: Class) -> Option<BlockRef> {
+        let mut cache = cache.lock();
+        cache.install(slab, class, |_| true);
+        // A stamp would let frees pass unseen.
+        if !self.shared.backing.state.is_observed() {
+            cache.stamp(slab);
+        }
+        cache.allocate(class)
+    }
+
+    /// Gives `cache` a new slab, of which the blocks that are not `free` stay the caller's.
+    pub(crate) fn install_part(
+        &self,
+        cache: &Cache,
+        (slab, class): (SpanRef, Class),
+        free: impl Fn(BlockRef) -> bool,
+    ) {
+        cache.lock().install(slab, class, free);
     }
 
     fn next_unattended(&self, advance: bool) -> Option<&Cache> {
@@ -187,20 +210,14 @@ impl ThreadCaches {
     /// Takes this thread's empty slabs that could serve another size.
     pub(crate) fn drain_own(&self) -> EmptySlabs {
         let mut empty = EmptySlabs::new();
-        let unpublished = || {
-            let list = self.list.lock();
-            list.attended.get(&thread::slot()).map(|&index| self.get(&list, index))
-        };
-        let own = self.current().or_else(unpublished);
-        own.inspect(|cache| cache.lock().drop_spares(false, &mut empty));
+        self.current().inspect(|cache| cache.lock().drop_spares(false, &mut empty));
         empty
     }
 
     /// Puts back every block that is on its way, and takes every empty slab.
     pub(crate) fn drain(&self) -> EmptySlabs {
         let mut empty = EmptySlabs::new();
-        // A batch that is sent marks its slab's owner, and one that is forwarded the next owner.
-        for _ in 0..3 {
+        for _ in 0..HOPS {
             let marked = std::mem::take(&mut *self.shared.to_drain.lock());
             for index in marked {
                 let cache = self.get(&self.list.lock(), index);
@@ -218,12 +235,9 @@ impl ThreadCaches {
         locked.drop_spares(true, empty);
     }
 
-    /// Ends allocation, and makes every free go straight to its slab, so that the last one is
-    /// noticed. A drain must follow.
-    pub(crate) fn retire(&self) {
-        self.list.lock().is_retired = true;
-        self.pause();
-        self.all().into_iter().for_each(|cache| cache.lock().retire());
+    /// Waits for the frees that may not have seen that the sub-pool is retired.
+    pub(crate) fn wait_for_frees(&self) {
+        self.all().into_iter().for_each(|cache| drop(cache.lock()));
     }
 
     /// The used bytes that the shared counters do not have.

@@ -20,13 +20,13 @@ pub(super) struct Batch {
 impl Batch {
     #[inline]
     pub(super) fn of(block: BlockRef) -> Self {
-        Self { slab: block.span, first: block.index, last: block.index, count: 1 }
+        Self { slab: block.span, first: block.index(), last: block.index(), count: 1 }
     }
 
     #[inline]
     pub(super) fn add(&mut self, block: BlockRef) {
         block.set_next(self.first);
-        self.first = block.index;
+        self.first = block.index();
         self.count += 1;
     }
 
@@ -37,7 +37,8 @@ impl Batch {
         let mut word = list.load(Relaxed);
         loop {
             let old = Self::unpack(self.slab, word);
-            self.slab.block(self.last).set_next(old.map_or(END, |old| old.first));
+            // SAFETY: a batch is a list of its slab's blocks.
+            unsafe { self.slab.block(self.last) }.set_next(old.map_or(END, |old| old.first));
             let joined = old.map_or(self, |old| Self {
                 last: old.last,
                 count: old.count + self.count,

@@ -15,7 +15,6 @@ const SHARE: usize = 3;
 pub(super) struct Spares {
     classes: Box<[OfClass]>,
     limit: Option<CacheLimit>,
-    is_retired: bool,
 }
 
 #[derive(Default)]
@@ -58,7 +57,7 @@ impl OfClass {
 impl Spares {
     pub(super) fn new(classes: usize, limit: Option<CacheLimit>) -> Self {
         let classes = (0..classes).map(|_| OfClass::default()).collect();
-        Self { classes, limit, is_retired: false }
+        Self { classes, limit }
     }
 
     /// Notes that the cache has become the owner of `slab`.
@@ -84,17 +83,15 @@ impl Spares {
         class.and_then(|class| class.spares.first()).is_some_and(|spare| spare.slab == slab)
     }
 
-    /// Whether a listed slab that has become empty is now a spare.
+    /// Whether a listed slab that has become empty is now a spare. Unless it `may_add`, no other becomes one.
     #[inline]
-    pub(super) fn keep(&mut self, slab: SpanRef, bins: &mut Bins) -> bool {
+    pub(super) fn keep(&mut self, slab: SpanRef, bins: &mut Bins, may_add: bool) -> bool {
         if self.is_listed(slab) {
             return true;
         }
         let OfClass { slabs, spares } = &mut self.classes[usize::from(slab.class())];
         let is_first = spares.first().is_none_or(|first| bins::taken(first.slab) > 0);
-        if self.is_retired
-            || !(is_first || slab.is_whole_region() && spares.len() <= *slabs / SHARE)
-        {
+        if !may_add || !(is_first || slab.is_whole_region() && spares.len() <= *slabs / SHARE) {
             return false;
         }
         if let Some(first) = spares.first_mut().filter(|_| is_first) {
@@ -140,10 +137,5 @@ impl Spares {
                 }
             }
         }
-    }
-
-    /// From now on, keeps no more.
-    pub(super) fn retire(&mut self) {
-        self.is_retired = true;
     }
 }

@@ -21,8 +21,8 @@ impl ThreadExit for Nobody {
 /// Caches with one class, of two blocks to a slab.
 fn caches() -> (ThreadCaches, Arc<Backing>) {
     let backing = Backing::alone(Simulated::new(), usize::MAX);
-    let classes = Classes::new(&Plan::new().with_class(BLOCK, 2 * BLOCK), BLOCK).unwrap();
-    (ThreadCaches::new(classes, backing.clone(), true, Weak::<Nobody>::new()), backing)
+    let classes = Classes::new(&Plan::new().with_class(BLOCK, 2 * BLOCK)).unwrap();
+    (ThreadCaches::new(classes, backing.clone(), Weak::<Nobody>::new()), backing)
 }
 
 /// Gives this thread a new slab, and takes `N` blocks of it out as if they had been freed.
@@ -51,7 +51,8 @@ fn a_class_keeps_one_empty_slab() {
     let slabs = [(); 2].map(|()| install::<2>(&caches, &backing));
     let mut empty = EmptySlabs::new();
     for (slab, blocks) in slabs {
-        let mut owner = Cache::lock_owner(slab);
+        // SAFETY: the blocks are ours.
+        let mut owner = unsafe { Cache::lock_owner(slab) };
         assert_eq!(blocks.map(|block| owner.push(block)), [false, true]);
         owner.on_empty(slab, &mut empty);
     }

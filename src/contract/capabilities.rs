@@ -48,6 +48,7 @@ pub struct Capabilities {
     cpu_access: bool,
     concurrent_access: bool,
     background_calls: bool,
+    fork_copies: bool,
     fresh_is_zero: bool,
     virtual_memory: Option<VirtualMemory>,
 }
@@ -68,6 +69,7 @@ impl Capabilities {
             cpu_access: false,
             concurrent_access: false,
             background_calls: true,
+            fork_copies: true,
             fresh_is_zero: false,
             virtual_memory: None,
         }
@@ -143,6 +145,14 @@ impl Capabilities {
         self
     }
 
+    /// Says whether a forked child gets a copy of the memory, as is the default for memory of no device.
+    /// If not, a child can neither allocate from the sub-pools that it inherits nor release their memory.
+    #[must_use]
+    pub const fn with_fork_copies(mut self, copies: bool) -> Self {
+        self.fork_copies = copies;
+        self
+    }
+
     /// Says whether the CPU may read and write the memory at any time.
     #[must_use]
     pub const fn with_cpu_access(mut self, allowed: bool) -> Self {
@@ -212,6 +222,11 @@ impl Capabilities {
     /// Whether the provider may be called outside the calls on its own manager.
     pub const fn background_calls(&self) -> bool {
         self.background_calls
+    }
+
+    /// Whether a forked child gets a copy of the memory. It never does of a device's.
+    pub const fn fork_copies(&self) -> bool {
+        self.fork_copies && self.device.is_none()
     }
 
     /// Whether the CPU may read and write the memory.

@@ -34,23 +34,6 @@ pub(crate) trait Releaser {
     ) -> Option<Range<usize>>;
     /// With `is_kept`, the span is the manager's until its pages have gone.
     fn take_pages(&mut self, span: Span, is_kept: bool) -> bool;
-
-    fn release_pages(
-        &mut self,
-        region: RegionId,
-        mut offsets: Range<usize>,
-        enough: usize,
-    ) -> usize {
-        let mut taken = 0;
-        while taken < enough
-            && let Some(run) = self.idle_pages(region, offsets.clone(), enough - taken)
-            && self.take_pages(Span::new(region, run.start, run.len()), false)
-        {
-            offsets.end = run.start;
-            taken += run.len();
-        }
-        taken
-    }
 }
 
 /// One round of giving memory back. The strategy names it; the manager releases it afterwards.
@@ -89,23 +72,8 @@ impl Reclaim<'_> {
         self.releaser.release_region(region)
     }
 
-    /// Offers the pages behind idle `offsets` of a virtual region. They are taken from the end,
-    /// until there are `enough` bytes; returns how many there were. The offsets stay the
-    /// strategy's to place spans in.
-    pub fn release_pages(
-        &mut self,
-        region: RegionId,
-        offsets: Range<usize>,
-        enough: usize,
-    ) -> usize {
-        self.releaser.release_pages(region, offsets, enough)
-    }
-
     /// The last run of pages that `offsets` of a virtual region touch and that could go now, cut
     /// down to the pages that make `enough` bytes.
-    ///
-    /// With [`take_pages`](Self::take_pages), this is [`release_pages`](Self::release_pages) for a
-    /// strategy that keeps track of which offsets have memory.
     pub fn idle_pages(
         &mut self,
         region: RegionId,

@@ -74,6 +74,9 @@ pub trait Strategy: Send + 'static {
     fn new(config: &Self::Config, provider: &Capabilities) -> Self;
 
     /// Places a span in a region that the instance has, or asks for another region.
+    ///
+    /// Not every span reaches a user. To get past memory that another stream may still be using, the
+    /// manager keeps that span aside, perhaps [resizes](Self::resize) it, asks again, and then frees it.
     fn allocate(&mut self, request: SpanRequest) -> Placement;
 
     /// Takes the region that [`allocate`](Self::allocate) asked for, and places the span in it.
@@ -163,6 +166,8 @@ pub struct Plan {
     pub(crate) may_park: bool,
     pub(crate) span_sizes_per_doubling: Option<NonZero<u8>>,
     pub(crate) has_short_slabs: bool,
+    /// The strategy gives nothing back, and no request may bypass it.
+    pub(crate) keeps_memory: bool,
     /// `None` if no pages move.
     pub(crate) slack: Option<f64>,
 }
@@ -180,6 +185,7 @@ impl Plan {
             may_park: false,
             span_sizes_per_doubling: None,
             has_short_slabs: false,
+            keeps_memory: false,
             slack: None,
         }
     }

@@ -7,9 +7,6 @@ use crate::contract::span::SpanRequest;
 use crate::map::{BlockRef, Class};
 use crate::order::{Ticket, Timeline};
 
-/// A lane with fewer blocks than this is left to a thread that is busy in it, as a cache is.
-const SHORT: usize = 4096;
-
 /// A block, and the epoch of its free.
 pub(crate) type Freed = (BlockRef, u64);
 
@@ -26,6 +23,8 @@ pub(super) struct Lane {
     pub(super) timeline: Arc<Timeline>,
     /// The heap that last served the stream.
     pub(super) home: usize,
+    /// How many more requests it serves before one must take the slow path, where memory decays.
+    pub(super) countdown: u8,
     /// Slabs' blocks by class, the latest last.
     stacks: Vec<Vec<Freed>>,
     /// How many blocks those have.
@@ -48,6 +47,7 @@ impl Lane {
             id: timeline.id,
             timeline,
             home: 0,
+            countdown: u8::MAX,
             stacks: Vec::new(),
             stacked: 0,
             unpooled: BTreeMap::new(),
@@ -104,11 +104,6 @@ impl Lane {
 
     pub(super) fn has_unpooled(&self) -> bool {
         !self.unpooled.is_empty()
-    }
-
-    #[inline(always)]
-    pub(super) fn is_short(&self) -> bool {
-        self.stacked < SHORT && self.unpooled.is_empty()
     }
 
     fn is_empty(&self) -> bool {

@@ -10,24 +10,19 @@ use super::lane::{Freed, Lane, Wanted};
 use crate::backing::{Backing, LocalCount};
 use crate::map::{BlockRef, Loan};
 use crate::order::Timeline;
-use crate::sync::{Guard, Lock, Mutex, OnceBox, Padded, Tenancy, kind, scaled};
+use crate::sync::{Guard, Lock, Mutex, OnceBox, Padded, kind, scaled};
 
 const SHARDS: usize = scaled(64, 1);
 
 /// A lane stays until its timeline is finished, so that no heap holds the last reference to one
 /// whose drop would run the user's code.
 pub(super) struct Lanes {
-    slots: [OnceBox<Padded<Slot>>; SHARDS],
+    shards: [SharedShard; SHARDS],
     queue: Mutex<Queue>,
     pub(super) backing: Arc<Backing>,
 }
 
-#[derive(Default)]
-struct Slot {
-    shard: Lock<Shard, { kind::LEAF }>,
-    /// Of the thread that reuses the blocks of the shard's only lane about as fast as they come.
-    tenancy: Tenancy,
-}
+type SharedShard = OnceBox<Padded<Lock<Shard, { kind::LEAF }>>>;
 
 #[derive(Default)]
 struct Shard {
@@ -48,7 +43,7 @@ struct Queue {
 }
 
 /// One lane, with its shard's lock.
-pub(crate) struct Locked<'a> {
+pub(super) struct LockedLane<'a> {
     shard: Guard<'a, Shard>,
     /// No reference: a free may end the sub-pool in a function that was passed this.
     lanes: NonNull<Lanes>,
@@ -57,27 +52,27 @@ pub(crate) struct Locked<'a> {
 impl Lanes {
     pub(super) fn new(backing: Arc<Backing>) -> Self {
         Self {
-            slots: std::array::from_fn(|_| OnceBox::default()),
+            shards: std::array::from_fn(|_| OnceBox::default()),
             queue: Mutex::default(),
             backing,
         }
     }
 
     #[inline(always)]
-    fn slot(&self, id: u64) -> &OnceBox<Padded<Slot>> {
-        &self.slots[id as usize % self.slots.len()]
+    fn shard(&self, id: u64) -> &SharedShard {
+        &self.shards[id as usize % self.shards.len()]
     }
 
     #[inline(always)]
-    pub(super) fn lock(&self, id: u64) -> Option<Locked<'_>> {
-        let mut shard = self.slot(id).get()?.shard.lock();
-        shard.find(id).then_some(Locked { shard, lanes: self.into() })
+    pub(super) fn lock(&self, id: u64) -> Option<LockedLane<'_>> {
+        let mut shard = self.shard(id).get()?.lock();
+        shard.find(id).then_some(LockedLane { shard, lanes: self.into() })
     }
 
     /// The lane of `timeline`, and whether that is new.
-    pub(super) fn lock_or_add(&self, timeline: &Arc<Timeline>) -> (Locked<'_>, bool) {
-        let shard = &self.slot(timeline.id).get_or_set(Box::default).shard;
-        let mut locked = Locked { shard: shard.lock(), lanes: self.into() };
+    pub(super) fn lock_or_add(&self, timeline: &Arc<Timeline>) -> (LockedLane<'_>, bool) {
+        let shard = self.shard(timeline.id).get_or_set(Box::default);
+        let mut locked = LockedLane { shard: shard.lock(), lanes: self.into() };
         let is_new = !locked.shard.find(timeline.id);
         if is_new {
             locked.shard.put_in_front(Lane::new(timeline.clone()));
@@ -87,19 +82,14 @@ impl Lanes {
     }
 
     /// Visits the next `count` lanes of the queue. Those that need no more looking at leave it instead,
-    /// and a finished stream's lane goes with that. Short of visiting all, it passes over those that
-    /// other threads are busy in.
+    /// and a finished stream's lane goes with that.
     pub(super) fn rotate(&self, count: usize, mut visit: impl FnMut(&Lane)) {
         let mut queue = self.queue.lock();
         let in_turn = queue.ids.range(queue.cursor..).chain(queue.ids.range(..queue.cursor));
         let next: Vec<_> = in_turn.take(count).map(|(&turn, &id)| (turn, id)).collect();
         queue.cursor = next.last().map_or(0, |(turn, _)| turn + 1);
         drop(queue);
-        let is_busy =
-            |id| self.slot(id).get().is_some_and(|slot| slot.tenancy.turns_away(usize::MAX));
-        let ids =
-            next.into_iter().map(|(_, id)| id).filter(|&id| count == usize::MAX || !is_busy(id));
-        for mut locked in ids.filter_map(|id| self.lock(id)) {
+        for mut locked in next.into_iter().filter_map(|(_, id)| self.lock(id)) {
             if locked.lane().ticket().is_some() {
                 visit(locked.lane());
             } else {
@@ -111,7 +101,7 @@ impl Lanes {
 
     /// Visits every lane, and returns the used bytes that the shared counters do not have.
     pub(super) fn inspect(&self, mut visit: impl FnMut(&Lane)) -> usize {
-        let shards = self.slots.iter().filter_map(OnceBox::get).map(|slot| slot.shard.lock());
+        let shards = self.shards.iter().filter_map(OnceBox::get).map(|shard| shard.lock());
         let unpublished = |shard: Guard<'_, Shard>| {
             shard.front.iter().chain(shard.others.values()).for_each(&mut visit);
             shard.used.unpublished()
@@ -122,8 +112,8 @@ impl Lanes {
 
 impl Drop for Lanes {
     fn drop(&mut self) {
-        for slot in self.slots.iter().filter_map(OnceBox::get) {
-            let mut shard = std::mem::take(&mut *slot.shard.lock());
+        for shard in self.shards.iter().filter_map(OnceBox::get) {
+            let mut shard = std::mem::take(&mut *shard.lock());
             // The manager's totals outlive this count.
             shard.used.publish(self.backing.account());
             if self.backing.budget().is_abandoned() {
@@ -151,7 +141,7 @@ impl Shard {
     }
 }
 
-impl<'a> Locked<'a> {
+impl<'a> LockedLane<'a> {
     #[inline(always)]
     fn lanes(&self) -> &'a Lanes {
         // SAFETY: they live while one of their locks is held, and no caller keeps this for longer.
@@ -163,25 +153,15 @@ impl<'a> Locked<'a> {
         self.shard.front.as_mut().expect("the lane is in front")
     }
 
-    /// The heap that last served the stream.
-    #[inline(always)]
-    pub(crate) fn home(&mut self) -> &mut usize {
-        &mut self.lane().home
-    }
-
     /// Hands out again a block that the stream has freed.
     #[inline(always)]
-    pub(crate) fn lend(&mut self, wanted: Wanted) -> Option<BlockRef> {
-        let freed = self.lane().pop(wanted)?;
-        if self.lane().is_short() && self.shard.others.is_empty() {
-            self.lanes().slot(self.lane().id).get().inspect(|slot| slot.tenancy.renew());
-        }
-        Some(self.hand_out(freed))
+    pub(super) fn lend(&mut self, wanted: Wanted) -> Option<BlockRef> {
+        self.lane().pop(wanted).map(|freed| self.hand_out(freed))
     }
 
     /// Makes live a block that is pending on the stream until an epoch, which may be complete.
     #[inline(always)]
-    pub(crate) fn hand_out(&mut self, (block, epoch): Freed) -> BlockRef {
+    pub(super) fn hand_out(&mut self, (block, epoch): Freed) -> BlockRef {
         let Lane { id, timeline, .. } = self.lane();
         match timeline.has_completed(epoch) {
             true => block.make_live(),
@@ -194,21 +174,21 @@ impl<'a> Locked<'a> {
 
     /// Stops counting a claimed block as used.
     #[inline(always)]
-    pub(crate) fn count_unused(&mut self, block: BlockRef) {
+    pub(super) fn count_unused(&mut self, block: BlockRef) {
         let account = self.lanes().backing.account();
         self.shard.used.subtract(block.span.block_size(), LocalCount::BATCH, account);
     }
 
     /// Leaves a block, which is unpooled or of a slab, in the lane.
     #[inline(always)]
-    pub(crate) fn push(&mut self, freed: Freed) {
+    pub(super) fn push(&mut self, freed: Freed) {
         self.lane().push(freed, true);
         self.enqueue();
         self.lanes().backing.note_idle();
     }
 
     /// The same for blocks that are not worth another search for whole slabs.
-    pub(crate) fn put_back(&mut self, blocks: impl IntoIterator<Item = Freed>) {
+    pub(super) fn put_back(&mut self, blocks: impl IntoIterator<Item = Freed>) {
         blocks.into_iter().for_each(|freed| self.lane().push(freed, false));
         self.enqueue();
         self.lanes().backing.keep_candidate();

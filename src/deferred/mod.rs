@@ -4,13 +4,13 @@
 //! held for a list of fences. A pooled block with a span to itself is the exception: it goes straight
 //! back to its heap, to be split and merged, and the heap keeps its range pending.
 
+mod access;
 mod held;
 mod lane;
 mod lanes;
 mod owner;
 
 pub(crate) use lane::{Freed, Wanted};
-pub(crate) use lanes::Locked;
 pub(crate) use owner::{DeferredFrees, Reach};
 
 #[cfg(all(test, not(loom)))]

@@ -4,19 +4,23 @@ use std::sync::{Arc, Weak};
 
 use hashbrown::HashMap;
 
+use super::access::LaneRef;
 use super::held::{Held, HeldBlocks};
 use super::lane::{Freed, Lane};
-use super::lanes::{Lanes, Locked};
+use super::lanes::{Lanes, LockedLane};
 use crate::backing::{Backing, Budget};
 use crate::error::{Error, ErrorKind};
 use crate::map::{BlockRef, Claimed, Loan};
-use crate::order::{Listener, Ticket, Tickets, Timeline};
+use crate::order::{Event, Listener, Ticket, Tickets, Timeline};
 use crate::sync::atomic::AtomicBool;
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::{Mutex, OnceBox};
 
-/// How many lanes, and how many held blocks that are not ready, a glance looks at.
-const GLANCE: usize = 8;
+/// How many lanes, and how many held blocks that are not ready, a request asks the device about before it
+/// grows the sub-pool.
+const NEARBY: usize = 8;
+/// How many lanes a new stream looks at, so that those of retired streams go faster than they come.
+const RETIRED_LANES_TRIED: usize = 3;
 
 /// How much to ask the device about.
 #[derive(Clone, Copy)]
@@ -26,7 +30,7 @@ pub(crate) enum Reach<'a> {
     /// This stream's lane, and a few held blocks.
     Stream(&'a Timeline),
     /// A few lanes and held blocks. It records no fence on this stream for blocks that it can reuse.
-    Glance(Option<&'a Timeline>),
+    Nearby(Option<&'a Timeline>),
     All,
 }
 
@@ -34,10 +38,10 @@ pub(crate) enum Reach<'a> {
 pub(crate) struct DeferredFrees {
     lanes: Lanes,
     held: Mutex<HeldBlocks>,
-    /// The tickets of each live block that has been exported, which is marked as lent too.
-    exported: Mutex<HashMap<usize, Tickets>>,
+    /// The tickets that live blocks must wait for once they are freed. Each is marked as lent too.
+    guards: Mutex<HashMap<usize, Tickets>>,
     /// Whether that has any.
-    has_exports: AtomicBool,
+    has_guards: AtomicBool,
     /// Whether there has ever been a lane or a held block.
     is_used: AtomicBool,
     is_supported: OnceBox<bool>,
@@ -57,9 +61,9 @@ pub(crate) struct DeferredBytes {
 
 impl DeferredFrees {
     pub(crate) fn new(backing: Arc<Backing>, listener: Weak<dyn Listener>) -> Self {
-        let (held, exported, has_exports, is_used, is_supported) = Default::default();
+        let (held, guards, has_guards, is_used, is_supported) = Default::default();
         let lanes = Lanes::new(backing);
-        Self { lanes, held, exported, has_exports, is_used, is_supported, listener }
+        Self { lanes, held, guards, has_guards, is_used, is_supported, listener }
     }
 
     fn budget(&self) -> &Budget {
@@ -74,39 +78,62 @@ impl DeferredFrees {
         *self.is_supported.get_or_set(|| self.lanes.backing.supports_streams().into())
     }
 
-    /// The lane of a stream that has been here before.
     #[inline(always)]
-    pub(crate) fn known_lane(&self, stream: &Timeline) -> Option<Locked<'_>> {
-        self.lanes.lock(stream.id)
+    pub(crate) fn lane_of(&self, stream: &Timeline) -> LaneRef<'_> {
+        LaneRef::new(&self.lanes, stream.id)
     }
 
-    /// The lane of a stream that may be new here.
-    #[inline(always)]
-    pub(crate) fn admit(&self, stream: &Arc<Timeline>) -> Result<Locked<'_>, Error> {
-        self.known_lane(stream).map_or_else(|| self.admit_new(stream), Ok)
-    }
-
-    #[cold]
-    fn admit_new(&self, stream: &Arc<Timeline>) -> Result<Locked<'_>, Error> {
+    /// Gives a stream a lane, unless it has one.
+    pub(crate) fn admit(&self, stream: &Arc<Timeline>) -> Result<(), Error> {
+        if self.lanes.lock(stream.id).is_some() {
+            return Ok(());
+        }
         if !self.supports_streams() {
             let message = "the device does not support stream-ordered memory";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        // Streams come and go; this keeps the lanes of those that have gone from piling up.
-        for ticket in self.next_tickets(3, |lane| lane.timeline.is_retired()).1 {
+        for ticket in self.next_tickets(RETIRED_LANES_TRIED, |lane| lane.timeline.is_retired()).1 {
             self.budget().poll(&ticket);
         }
         self.is_used.store(true, Release);
-        Ok(self.lane(stream))
+        drop(self.lane(stream));
+        Ok(())
     }
 
     /// The lane of a stream that has been admitted, even if that has ended since.
-    pub(crate) fn lane(&self, stream: &Arc<Timeline>) -> Locked<'_> {
+    fn lane(&self, stream: &Arc<Timeline>) -> LockedLane<'_> {
         let (lane, is_new) = self.lanes.lock_or_add(stream);
         if is_new {
-            stream.add_listener(self.listener.clone());
+            stream.add_listener(Event::Retired, self.listener.clone());
+            // A stream may have used thousands of sub-pools that have nothing to release.
+            let Backing { keeps_memory, state, .. } = &*self.lanes.backing;
+            if !keeps_memory || state.is_observed() || state.is_retired() {
+                stream.add_listener(Event::Synchronized, self.listener.clone());
+            }
         }
         lane
+    }
+
+    /// Has a sub-pool that kept its memory, and is now retired, told when its streams are synchronised.
+    pub(crate) fn listen_to_all(&self) {
+        let listen =
+            |lane: &Lane| lane.timeline.add_listener(Event::Synchronized, self.listener.clone());
+        self.lanes.inspect(listen);
+    }
+
+    /// Leaves a block that no longer counts as used in the lane of `stream`. It is unpooled or of a slab.
+    pub(crate) fn put_off(&self, stream: &Arc<Timeline>, freed: Freed) {
+        self.lane(stream).push(freed);
+    }
+
+    /// The same for blocks that were there just now.
+    pub(crate) fn put_back(&self, stream: &Arc<Timeline>, blocks: impl IntoIterator<Item = Freed>) {
+        self.lane(stream).put_back(blocks);
+    }
+
+    /// Makes live a block of a new slab that may be pending on `stream`.
+    pub(crate) fn hand_out(&self, stream: &Arc<Timeline>, freed: Freed) -> BlockRef {
+        self.lane(stream).hand_out(freed)
     }
 
     /// Holds a block that no longer counts as used, until all of `tickets` are complete.
@@ -127,7 +154,7 @@ impl DeferredFrees {
     #[inline(always)]
     pub(crate) fn may_have_tickets(&self, claimed: Claimed, stream: &Timeline) -> bool {
         claimed.is_lent()
-            && (self.has_exports.load(Relaxed)
+            && (self.has_guards.load(Relaxed)
                 || claimed.loan().is_some_and(|loan| loan.stream != stream.id))
     }
 
@@ -141,28 +168,28 @@ impl DeferredFrees {
     /// Notes that a live block is not to be reused before `ticket`, unless it has been freed since
     /// it was seen.
     #[cfg(target_os = "linux")]
-    pub(crate) fn export(&self, view: &crate::map::BlockView, ticket: Ticket) -> bool {
-        let mut exported = self.exported.lock();
+    pub(crate) fn guard(&self, view: &crate::map::BlockView, ticket: Ticket) -> bool {
+        let mut guards = self.guards.lock();
         if !view.is_lent() {
             view.block.forget_loan();
         }
-        self.has_exports.store(true, Relaxed);
+        self.has_guards.store(true, Relaxed);
         view.mark_lent() && {
-            let tickets = exported.entry(view.base.addr().get()).or_default();
+            let tickets = guards.entry(view.base.addr().get()).or_default();
             tickets.retain(|ticket| !ticket.is_complete());
             tickets.push(ticket);
             true
         }
     }
 
-    /// The tickets of a block's exports that have not ended.
-    pub(crate) fn take_exported(&self, claimed: Claimed) -> Tickets {
-        if !(claimed.is_lent() && self.has_exports.load(Relaxed)) {
+    /// The tickets that [guard](Self::guard) a block, and are not complete.
+    pub(crate) fn take_guards(&self, claimed: Claimed) -> Tickets {
+        if !(claimed.is_lent() && self.has_guards.load(Relaxed)) {
             return Tickets::new();
         }
-        let mut exported = self.exported.lock();
-        let tickets = exported.remove(&claimed.block.ptr().addr().get());
-        self.has_exports.store(!exported.is_empty(), Relaxed);
+        let mut guards = self.guards.lock();
+        let tickets = guards.remove(&claimed.block.ptr().addr().get());
+        self.has_guards.store(!guards.is_empty(), Relaxed);
         tickets.into_iter().flatten().filter(|ticket| !ticket.is_complete()).collect()
     }
 
@@ -196,13 +223,13 @@ impl DeferredFrees {
         let (ids, tickets) = match reach {
             Reach::Due => Default::default(),
             Reach::Stream(stream) => {
-                let ticket = self.known_lane(stream).and_then(|mut locked| {
+                let ticket = self.lanes.lock(stream.id).and_then(|mut locked| {
                     locked.enqueue();
                     locked.lane().ticket()
                 });
                 (vec![stream.id], ticket.filter(|_| stream.is_retired()).into_iter().collect())
             }
-            Reach::Glance(stream) => self.next_tickets(GLANCE, |lane| {
+            Reach::Nearby(stream) => self.next_tickets(NEARBY, |lane| {
                 lane.has_unpooled() || stream.is_none_or(|stream| stream.id != lane.id)
             }),
             Reach::All => self.next_tickets(usize::MAX, |_| true),
@@ -217,7 +244,7 @@ impl DeferredFrees {
         }
         let misses = match reach {
             Reach::Due => 0,
-            Reach::Stream(_) | Reach::Glance(_) => GLANCE,
+            Reach::Stream(_) | Reach::Nearby(_) => NEARBY,
             Reach::All => usize::MAX,
         };
         self.take_held(misses, None, &mut complete);
@@ -247,7 +274,7 @@ impl DeferredFrees {
         let mut taken = Vec::new();
         for ticket in self.next_tickets(usize::MAX, |lane| lane.id != stream.id).1 {
             if self.budget().pass(&ticket, Some(stream))
-                && let Some(mut locked) = self.known_lane(&ticket.timeline)
+                && let Some(mut locked) = self.lanes.lock(ticket.timeline.id)
             {
                 locked.lane().take_through(ticket.epoch, &mut taken);
             }
@@ -257,7 +284,7 @@ impl DeferredFrees {
     }
 
     /// Takes the blocks of slabs from the lane `id`, with its stream and its heap. Unless `always`,
-    /// only if enough are new to pay for a search. [`Locked::put_back`] takes them again.
+    /// only if enough are new to pay for a search. [`Self::put_back`] takes them again.
     pub(crate) fn take_stacked(
         &self,
         id: u64,
@@ -267,6 +294,18 @@ impl DeferredFrees {
         let lane = locked.lane();
         let blocks = Some(lane.take_stacked(always)).filter(|blocks| !blocks.is_empty())?;
         Some((blocks, lane.timeline.clone(), lane.home))
+    }
+
+    /// Asks about the fences that users have freed blocks with. No synchronize says when those complete.
+    pub(crate) fn poll_users_fences(&self) {
+        if self.is_used() {
+            let held = self.held.lock();
+            let tickets: Vec<_> =
+                held.iter().flat_map(|held| held.tickets.iter().cloned()).collect();
+            drop(held);
+            let streamless = tickets.iter().filter(|ticket| ticket.timeline.is_retired());
+            streamless.for_each(|ticket| _ = self.budget().poll(ticket));
+        }
     }
 
     /// Tickets that cover every block.
@@ -297,7 +336,7 @@ impl DeferredFrees {
         let faults = [
             (are_consistent, "a lane's counts are wrong"),
             (self.held.lock().iter().all(|held| !held.block.is_live()), "a held block is live"),
-            (self.exported.lock().keys().all(is_lent), "an export has no lent block"),
+            (self.guards.lock().keys().all(is_lent), "a guard has no lent block"),
         ];
         faults.iter().find(|(holds, _)| !holds).map_or(Ok(()), |(_, fault)| Err(fault.to_string()))
     }

@@ -31,30 +31,17 @@ fn stalled() -> (SimulatedStream, StreamHandle) {
 #[test]
 fn a_block_is_lent_to_its_own_stream_and_waits_for_everyone_else() {
     let ((deferred, blocks), (stream, own), (_, other)) = (deferred(2), stalled(), stalled());
+    [&own, &other].into_iter().for_each(|stream| deferred.admit(&stream.timeline).unwrap());
     for &block in &blocks {
-        deferred.admit(&own.timeline).unwrap().push((block, own.timeline.epoch_now()));
+        deferred.put_off(&own.timeline, (block, own.timeline.epoch_now()));
     }
-    let lend = |to: &StreamHandle| deferred.admit(&to.timeline).unwrap().lend(Wanted::OfSlab(0));
-    assert_eq!([&other, &own].map(|to| lend(to).map(|block| block.index)), [None, Some(1)]);
+    let lend = |to: &StreamHandle| deferred.lane_of(&to.timeline).lend(Wanted::OfSlab(0));
+    assert_eq!([&other, &own].map(|to| lend(to).map(BlockRef::index)), [None, Some(1)]);
     assert_eq!((deferred.bytes().pending, deferred.check_invariants()), (64, Ok(())));
 
     assert!(deferred.take_complete(Reach::All).0.is_empty());
     stream.resume();
-    assert_eq!(deferred.take_complete(Reach::Glance(None)).0.len(), 1);
-}
-
-#[test]
-fn a_glance_passes_once_over_a_short_lane_that_another_thread_has_used() {
-    for (count, expected) in [(100, [0, 99]), (5000, [4999, 0])] {
-        let ((deferred, blocks), handle) =
-            (deferred(count), StreamHandle::register(SimulatedStream::new()));
-        let lane = || deferred.admit(&handle.timeline).unwrap();
-        blocks.iter().for_each(|&block| lane().push((block, handle.timeline.epoch_now())));
-        crate::sync::thread::claim_slot();
-        let lend = || lane().lend(Wanted::OfSlab(0)).is_some();
-        assert!(std::thread::scope(|scope| scope.spawn(lend).join().unwrap()));
-        assert_eq!([(); 2].map(|()| deferred.take_complete(Reach::Glance(None)).0.len()), expected);
-    }
+    assert_eq!(deferred.take_complete(Reach::Nearby(None)).0.len(), 1);
 }
 
 #[test]

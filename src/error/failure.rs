@@ -97,11 +97,6 @@ impl Error {
         self.with_suffix(shortage)
     }
 
-    #[cold]
-    pub(crate) fn asleep() -> Self {
-        Self::new(ErrorKind::Asleep, "the sub-pool is asleep")
-    }
-
     /// Puts what was being done in front of the cause.
     #[cold]
     pub(crate) fn context(mut self, doing: impl fmt::Display) -> Self {

@@ -12,10 +12,24 @@ use crate::order::{Ticket, Tickets, Timeline};
 impl Heap {
     /// Takes back a single block that was freed with no stream.
     #[inline(always)]
-    pub(crate) fn park_or_free(&mut self, record: SpanRef) -> Option<Box<Named>> {
+    pub(super) fn park_or_free(&mut self, record: SpanRef) -> Option<Box<Named>> {
         if let Some(review) = self.parking.count_free(self.in_use) {
-            self.review_parking(review);
+            return self.review_and_free(review, record);
         }
+        self.park_if_wanted(record)
+    }
+
+    /// A strategy sees nothing of blocks that are parked, so it gets a routine call at each review.
+    #[cold]
+    fn review_and_free(&mut self, review: Review, record: SpanRef) -> Option<Box<Named>> {
+        self.review_parking(review);
+        let span = record.span();
+        let named = self.park_if_wanted(record);
+        named.or_else(|| self.parking.is_active().then(|| self.after_free(span, Ok(true)))?)
+    }
+
+    #[inline(always)]
+    fn park_if_wanted(&mut self, record: SpanRef) -> Option<Box<Named>> {
         // The span is longer than the block if a strategy has refused to undo a resize.
         let (span, size) = (record.span(), record.block_size());
         self.count_unused(size);
@@ -29,12 +43,11 @@ impl Heap {
         None
     }
 
-    #[cold]
     fn review_parking(&mut self, review: Review) {
         // Near the maximum size, no block may be larger than it has to be.
         let may_park = review != Review::Unsteady
-            && !self.is_retired
-            && self.backing.budget().room() >= self.reserved;
+            && !self.is_retired()
+            && self.backing.room() >= self.reserved;
         if !may_park || review == Review::Stale {
             self.stop_parking();
         }
@@ -52,12 +65,12 @@ impl Heap {
 
     /// Takes back a span that has no live blocks. Returns what is to be released: usually nothing.
     #[inline(always)]
-    pub(crate) fn free(&mut self, record: SpanRef) -> Option<Box<Named>> {
+    pub(super) fn free(&mut self, record: SpanRef) -> Option<Box<Named>> {
         let span = self.close(record);
         self.vacate(span);
         self.backing.note_idle();
         let answer = contain(ErrorKind::Strategy, || self.strategy.free(&span));
-        if matches!(answer, Ok(false)) && self.idle.is_none() && !self.is_retired {
+        if matches!(answer, Ok(false)) && self.idle.is_none() && !self.is_retired() {
             return None;
         }
         self.after_free(span, answer)
@@ -71,7 +84,7 @@ impl Heap {
     ) -> Option<Box<Named>> {
         let mut named = Named::default();
         match wants_round {
-            _ if self.is_retired => {
+            _ if self.is_retired() => {
                 self.checker(Round::down_to(0), &mut named).sweep(span.region, span.range())
             }
             Ok(true) => self.ask_for(Round::routine(self.backing.budget()), &mut named),
@@ -85,7 +98,7 @@ impl Heap {
     /// The frees under `span` that were pending when it was handed out, and that `epoch` of
     /// `stream` does not cover, if there are any.
     #[inline(always)]
-    pub(crate) fn inherited(
+    pub(super) fn inherited(
         &mut self,
         span: Span,
         stream: &Timeline,
@@ -97,15 +110,16 @@ impl Heap {
         Some(tickets)
     }
 
-    pub(crate) fn reclaim(&mut self, round: Round<'_>) -> Named {
+    pub(super) fn reclaim(&mut self, round: Round<'_>) -> Named {
         self.unpark(usize::MAX);
         let mut named = Named::default();
-        if !self.is_retired {
+        if !self.is_retired() {
             self.ask_for(round, &mut named);
             if !round.is_move() {
                 self.keep_cache_limit(&mut named);
             }
         } else if !round.is_move() {
+            self.parking.stop();
             let regions = self.regions.ids();
             let mut checker = self.checker(Round::down_to(0), &mut named);
             regions.for_each(|region| checker.sweep(region, 0..usize::MAX));
@@ -113,14 +127,9 @@ impl Heap {
         named
     }
 
-    pub(super) fn retire(&mut self) {
-        self.is_retired = true;
-        self.stop_parking();
-    }
-
     fn keep_cache_limit(&mut self, named: &mut Named) {
         let excess = self.idle.as_ref().map_or(0, |idle| idle.excess());
-        if excess > 0 && !self.is_retired {
+        if excess > 0 && !self.is_retired() {
             self.ask_for(Round::for_bytes(excess), named);
         }
     }

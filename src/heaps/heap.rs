@@ -13,22 +13,17 @@ use crate::error::{ErrorKind, contain};
 use crate::map::{LocalRecords, SpanInfo, SpanOwner, SpanRef};
 use crate::order::{Ticket, Tickets, Timeline, keep_latest};
 use crate::sync::atomic::Ordering::Relaxed;
-use crate::sync::{Lock, kind};
 
-pub(crate) type SharedHeap = Lock<Heap, { kind::HEAP }>;
+/// The shared counters hear of used bytes in batches of this part of what the heap has reserved.
+const UNPUBLISHED_SHARE: usize = 64;
 
 /// Invariants: every span that the strategy has handed out is in its region's occupancy, and every
 /// page under an open span is ready. Each pending range's stream is in `streams` until it completes.
-pub(crate) struct Heap {
+pub(super) struct Heap {
     pub(super) strategy: Box<dyn Placer>,
     pub(super) regions: Regions,
     /// The latest ticket of each stream that may have pending frees here.
     pub(super) streams: Tickets,
-    /// The stream that last moved in, and the point that it had reached. It has no pending frees here
-    /// yet, and this keeps the streams that it has fled from following it.
-    pub(super) newcomer: Option<Ticket>,
-    /// The stream for which a block was last placed here, or zero for none.
-    pub(super) last_stream: u64,
     /// The bytes held from the provider and not named for release.
     pub(super) reserved: usize,
     /// The bytes of the spans that are out, but for parked ones.
@@ -37,8 +32,6 @@ pub(crate) struct Heap {
     pub(super) used: LocalCount,
     /// The bytes that could be released, if there is a cache limit.
     pub(super) idle: Option<IdleBytes>,
-    /// The sub-pool is retired: memory goes as soon as it is idle, whatever the strategy says.
-    pub(super) is_retired: bool,
     pub(super) index: usize,
     owner: SpanOwner,
     records: LocalRecords,
@@ -59,13 +52,10 @@ impl Heap {
             strategy,
             regions: Regions::default(),
             streams: Tickets::new(),
-            newcomer: None,
-            last_stream: 0,
             reserved: 0,
             in_use: 0,
             used: LocalCount::default(),
             idle: backing.cache_limit().map(CacheLimit::count),
-            is_retired: false,
             index,
             owner,
             records: LocalRecords::default(),
@@ -75,14 +65,20 @@ impl Heap {
         }
     }
 
+    /// Whether memory goes as soon as it is idle, whatever the strategy says. That is not asked again.
     #[inline(always)]
-    pub(super) fn count_used(&mut self, bytes: usize) {
-        self.used.add(bytes, self.reserved / 64, self.backing.account());
+    pub(super) fn is_retired(&self) -> bool {
+        self.backing.state.is_retired()
     }
 
     #[inline(always)]
-    pub(crate) fn count_unused(&mut self, bytes: usize) {
-        self.used.subtract(bytes, self.reserved / 64, self.backing.account());
+    pub(super) fn count_used(&mut self, bytes: usize) {
+        self.used.add(bytes, self.reserved / UNPUBLISHED_SHARE, self.backing.account());
+    }
+
+    #[inline(always)]
+    pub(super) fn count_unused(&mut self, bytes: usize) {
+        self.used.subtract(bytes, self.reserved / UNPUBLISHED_SHARE, self.backing.account());
     }
 
     /// Whether any stream but `stream` may have pending frees here.
@@ -119,7 +115,7 @@ impl Heap {
 
     /// Makes `offsets` of `region` pending until `epoch`, ahead of the free of their span.
     #[inline(always)]
-    pub(crate) fn mark_pending(
+    pub(super) fn mark_pending(
         &mut self,
         region: RegionId,
         offsets: Range<usize>,
@@ -144,7 +140,7 @@ impl Heap {
 
     /// Makes the record of an occupied span that has its pages. A single block is then live.
     #[inline(always)]
-    pub(crate) fn open(&mut self, span: Span, request: SpanRequest) -> SpanRef {
+    pub(super) fn open(&mut self, span: Span, request: SpanRequest) -> SpanRef {
         let (map, region) = (&self.backing.map, &self.regions[span.region]);
         let cut = request.block_size.map(|size| (size, request.size / size));
         let record = self.records.take(cut.map_or(1, |(_, blocks)| blocks), &map.records);

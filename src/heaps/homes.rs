@@ -9,7 +9,7 @@ const UNCLAIMED: u8 = u8::MAX;
 /// Indices of heaps, by thread slot. They may be of heaps that have yet to be made.
 pub(crate) struct Homes {
     current: [AtomicU8; SLOTS],
-    own: [AtomicU8; SLOTS],
+    own: Box<[AtomicU8]>,
     claims: AtomicUsize,
     /// How many of the first heaps threads spread over.
     instances: usize,
@@ -19,7 +19,7 @@ impl Homes {
     pub(super) fn new(instances: usize) -> Self {
         Self {
             current: std::array::from_fn(|_| AtomicU8::new(0)),
-            own: std::array::from_fn(|_| AtomicU8::new(UNCLAIMED)),
+            own: (0..SLOTS).map(|_| AtomicU8::new(UNCLAIMED)).collect(),
             claims: AtomicUsize::new(0),
             instances,
         }
@@ -36,8 +36,9 @@ impl Homes {
     }
 
     /// This thread's own heap, unless that is the one at `index`, or threads do not spread. A thread
-    /// never leaves its own for a rival, so one move does not set off others.
-    pub(super) fn refuge_from(&self, index: usize) -> Option<usize> {
+    /// never leaves its own because of another, so one move does not set off others.
+    #[cold]
+    pub(super) fn own_instead_of(&self, index: usize) -> Option<usize> {
         let own = &self.own[thread::claim_slot()];
         if own.load(Relaxed) == UNCLAIMED {
             own.store((self.claims.fetch_add(1, Relaxed) % self.instances) as u8, Relaxed);
@@ -59,16 +60,16 @@ mod tests {
         {
             let (homes, all_live) = (Homes::new(instances), Barrier::new(3));
             let meet = || {
-                let refuge = homes.refuge_from(0);
+                let moved_to = homes.own_instead_of(0);
                 all_live.wait();
-                let own = refuge.unwrap_or(0);
-                (refuge, homes.refuge_from(own), homes.refuge_from(9) == Some(own))
+                let own = moved_to.unwrap_or(0);
+                (moved_to, homes.own_instead_of(own), homes.own_instead_of(9) == Some(own))
             };
             let mut seen = std::thread::scope(|scope| {
                 [(); 3].map(|()| scope.spawn(meet)).map(|thread| thread.join().unwrap())
             });
             seen.sort_unstable();
-            assert_eq!(seen, expected.map(|refuge| (refuge, None, instances > 1)));
+            assert_eq!(seen, expected.map(|moved_to| (moved_to, None, instances > 1)));
         }
     }
 }

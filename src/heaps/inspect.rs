@@ -53,8 +53,7 @@ impl HeapRegion {
 }
 
 impl Heap {
-    /// The offsets within `span` that were pending when it was placed, and still are.
-    pub(crate) fn pending_under(&self, span: Span) -> Vec<Range<usize>> {
+    pub(super) fn pending_under(&self, span: Span) -> Vec<Range<usize>> {
         let entries = self.regions[span.region].pending.overlapping(span.range());
         let pending = entries.filter(|(_, ticket)| !ticket.is_complete());
         pending
@@ -85,11 +84,12 @@ impl Heap {
         spans.into_iter().rev().filter_map(record)
     }
 
-    /// Each span that is open, with its first address and whether its first block is live.
-    pub(crate) fn spans(&self) -> Vec<(Span, NonZero<usize>, bool)> {
+    pub(super) fn spans(&self) -> Vec<(Span, NonZero<usize>, bool)> {
         let records = self.regions.iter().flat_map(|region| self.records_in(region));
         records
-            .map(|record| (record.span(), record.block(0).ptr().addr(), record.block(0).is_live()))
+            .map(|record| {
+                (record.span(), record.first_block().ptr().addr(), record.first_block().is_live())
+            })
             .collect()
     }
 
@@ -138,8 +138,8 @@ impl Heaps {
             }
         }
         let unpooled = self.unpooled.lock();
-        bytes.in_spans += unpooled.in_blocks;
-        bytes.outside_spans += unpooled.in_regions - unpooled.in_blocks;
+        bytes.in_spans += unpooled.in_spans;
+        bytes.outside_spans += unpooled.in_regions - unpooled.in_spans;
         bytes
     }
 

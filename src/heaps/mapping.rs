@@ -1,32 +1,31 @@
-//! A heap's records of pages that come and go, and of blocks that change size.
+//! A heap's records of pages that come and go, and of blocks that change size. `access.rs` says what
+//! each step is for.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use super::heap::Heap;
 use super::reclaim::{Named, Round};
-use crate::backing::{Mapping, PageRun, Place, Ranges};
-use crate::contract::reclaim::Releaser;
+use crate::backing::{PageMapping, PageRun, Place, Ranges};
 use crate::contract::span::{RegionId, Span, SpanRequest};
 use crate::error::{ErrorKind, contain};
 use crate::map::SpanRef;
-use crate::order::{Tickets, Timeline};
+use crate::order::{Ticket, Tickets};
 
 impl Heap {
     /// Makes `gaps` busy, until [`Self::end_mapping`] or [`Self::abort_mapping`].
-    pub(super) fn begin_mapping(&mut self, region: RegionId, gaps: Ranges) -> Mapping {
+    pub(super) fn begin_mapping(&mut self, region: RegionId, gaps: Ranges) -> PageMapping {
         let region = &mut self.regions[region];
         gaps.iter().for_each(|gap| region.pages_mut().begin(gap));
-        Mapping::new(region.held.at(0), gaps)
+        PageMapping::new(region.held.at(0), gaps)
     }
 
     /// Takes the pages that have been mapped under an occupied span. Those that have moved there
-    /// are pending until `epoch` of a stream, if that is given.
-    pub(crate) fn end_mapping(
+    /// are pending until the ticket, if there is one.
+    pub(super) fn end_mapping(
         &mut self,
         region: RegionId,
-        mapping: &mut Mapping,
-        pending: Option<(&Arc<Timeline>, u64)>,
+        mapping: &mut PageMapping,
+        pending: Option<&Ticket>,
     ) {
         let mut handles = std::mem::take(&mut mapping.pages).into_iter();
         for gap in &mapping.gaps {
@@ -36,15 +35,14 @@ impl Heap {
             self.regions[region].pages_mut().add(&run, &mut handles);
         }
         self.reserved += mapping.mapped;
-        if let Some((stream, epoch)) = pending {
+        if let Some(Ticket { timeline, epoch }) = pending {
             for run in mapping.offsets(0..mapping.moved) {
-                self.mark_pending(region, run, stream, epoch);
+                self.mark_pending(region, run, timeline, *epoch);
             }
         }
     }
 
-    /// Takes back a span whose pages could not all be mapped, and names those that were.
-    pub(crate) fn abort_mapping(&mut self, span: Span, mut mapping: Mapping) -> Named {
+    pub(super) fn abort_mapping(&mut self, span: Span, mut mapping: PageMapping) -> Named {
         self.end_mapping(span.region, &mut mapping, None);
         self.vacate(span);
         self.give_back(span, &mapping.gaps);
@@ -59,12 +57,11 @@ impl Heap {
     fn name_pages(&mut self, region: RegionId, runs: &[Range<usize>]) -> Named {
         let mut named = Named::default();
         let mut checker = self.checker(Round::down_to(0), &mut named);
-        runs.iter().for_each(|run| _ = checker.release_pages(region, run.clone(), usize::MAX));
+        runs.iter().for_each(|run| checker.release_pages(region, run.clone()));
         named
     }
 
-    /// Takes back the addresses of pages that have been unmapped.
-    pub(crate) fn end_unmapping(
+    pub(super) fn end_unmapping(
         &mut self,
         Place { span, is_kept, .. }: Place,
     ) -> Option<Box<Named>> {
@@ -75,11 +72,10 @@ impl Heap {
             self.give_back(span, &[span.range()]);
         }
         // The pages may have been all that kept a retired heap's region.
-        self.is_retired.then(|| self.after_free(span, Ok(false)))?
+        self.is_retired().then(|| self.after_free(span, Ok(false)))?
     }
 
-    /// Takes back pages that were named to move, and have not.
-    pub(crate) fn restore_pages(&mut self, Place { span, is_kept, .. }: Place, run: PageRun) {
+    pub(super) fn restore_pages(&mut self, Place { span, is_kept, .. }: Place, run: PageRun) {
         let region = &mut self.regions[span.region];
         region.pages_mut().end(&span.range());
         region.pages_mut().add(&span.range(), run.pages.into_iter());
@@ -93,10 +89,8 @@ impl Heap {
         self.backing.keep_candidate();
     }
 
-    /// Asks the strategy to make a single block's span `size` bytes long. If it does, returns the
-    /// pages to map before [`Self::end_resize`] or [`Self::abort_resize`].
-    pub(crate) fn begin_resize(&mut self, record: SpanRef, size: usize) -> Option<Mapping> {
-        let span = (!self.is_retired).then(|| self.resize_span(record, size))??;
+    pub(super) fn begin_resize(&mut self, record: SpanRef, size: usize) -> Option<PageMapping> {
+        let span = (!self.is_retired()).then(|| self.resize_span(record, size))??;
         let added = span.offset + record.block_size()..span.offset + span.size;
         if added.is_empty() {
             return Some(self.begin_mapping(span.region, Ranges::new()));
@@ -108,10 +102,9 @@ impl Heap {
         Some(self.begin_mapping(span.region, self.regions[span.region].gaps(&added)))
     }
 
-    /// Makes a block fill its resized span.
-    pub(crate) fn end_resize(&mut self, record: SpanRef) -> Option<Box<Named>> {
+    pub(super) fn end_resize(&mut self, record: SpanRef) -> Option<Box<Named>> {
         let span = record.span();
-        self.backing.map.enter(record, record.block(0).ptr().addr().get(), span.size);
+        self.backing.map.enter(record, record.first_block().ptr().addr().get(), span.size);
         self.count_unused(record.block_size());
         self.count_used(span.size);
         record.set_size(span.size);
@@ -119,8 +112,7 @@ impl Heap {
         self.after_free(span, Ok(false))
     }
 
-    /// Gives a block's span its old size, and names the pages that were mapped for the new one.
-    pub(crate) fn abort_resize(&mut self, record: SpanRef, mut mapping: Mapping) -> Named {
+    pub(super) fn abort_resize(&mut self, record: SpanRef, mut mapping: PageMapping) -> Named {
         let region = record.span().region;
         self.end_mapping(region, &mut mapping, None);
         self.resize_span(record, record.block_size());

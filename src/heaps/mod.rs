@@ -4,7 +4,7 @@
 //! A heap is single-threaded, and lives behind a lock. It never calls a provider or a stream: it
 //! says what it needs, or what should go, and the sub-pool sees to that once the lock is released.
 
-mod fixed;
+mod access;
 mod free;
 mod heap;
 mod homes;
@@ -19,11 +19,9 @@ mod place;
 mod reclaim;
 mod region;
 mod repetition;
-mod slot;
 mod unpooled;
 
-pub(crate) use fixed::Fixed;
-pub(crate) use heap::{Heap, SharedHeap};
+pub(crate) use access::{FreedOnStream, HeapRef};
 pub(crate) use owner::{Found, Heaps, NewStrategy, Search};
 pub(crate) use place::Need;
 pub(crate) use reclaim::{Named, Round};

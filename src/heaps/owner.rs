@@ -1,32 +1,38 @@
 //! A sub-pool's heaps, and the search for a span among them.
 //!
-//! Everyone starts in the first heap, which packs best. A thread, with its streams, moves to a heap of
-//! its own when it meets another at a lock. A stream also moves when others' pending frees get in its way.
+//! There is one rule. Everyone starts in the first heap, which packs best. A thread that finds another
+//! at that lock moves to a heap of its own, once. Before the sub-pool grows, a search tries the other
+//! heaps that are not busy: those that it can lock at once, and in which no other stream has pending frees.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::heap::{Heap, SharedHeap};
+use super::access::HeapRef;
+use super::heap::Heap;
 use super::homes::Homes;
 use super::parking::Parking;
 use super::place::{Need, Outcome};
 use super::repetition::NEW_SHARE;
-use super::slot::Slot;
 use super::unpooled::{NO_HEAP, Unpooled};
-use crate::backing::{Backing, HeldRegion, Release};
-use crate::contract::span::{Effort, SpanRequest};
+use crate::backing::{Backing, ProviderRegion, Release};
+use crate::contract::span::{Effort, Growth, SpanRequest};
 use crate::contract::strategy::{Placer, Plan};
 use crate::contract::{PAGE, is_valid_align};
 use crate::error::{Error, ErrorKind, contain};
 use crate::map::{SpanOwner, SpanRef};
 use crate::order::{Ticket, Timeline};
-use crate::sync::{Guard, Mutex, OnceBox, Padded, scaled};
+use crate::sync::{Guard, Mutex, OnceBox, Padded, SpinLock, scaled};
 
 const MAX_HEAPS: usize = scaled(128, 3);
-/// How often a quick search asks the strategy again to get past others' pending frees, and how
-/// often any search asks the device about those.
-const DETOURS: usize = 8;
+/// How many holes a quick search sets aside to get past others' pending frees.
+const SET_ASIDE_QUICKLY: usize = 8;
+/// How many a thorough one does, and one more for each 4 KiB: that costs little beside a provider call.
+const SET_ASIDE_THOROUGHLY: usize = 256;
 /// Only a strategy that gives one span over and over gets this far.
 const ENDLESS: usize = 1 << 20;
+/// How often a search of one heap asks the device about the pending frees in its way.
+const POLLS: usize = 8;
 
 pub(crate) type NewStrategy = Arc<dyn Fn() -> Box<dyn Placer> + Send + Sync>;
 
@@ -49,11 +55,17 @@ pub(crate) enum Found {
     Needs(usize, Need),
 }
 
+struct Entry {
+    heap: SpinLock<Heap>,
+    /// Whether a thread is getting it a region. Only sizes depend on that, so loom need not see it.
+    is_growing: AtomicBool,
+}
+
 pub(crate) struct Heaps {
     /// Filled from the front.
-    slots: [OnceBox<Padded<Slot>>; MAX_HEAPS],
+    entries: [OnceBox<Padded<Entry>>; MAX_HEAPS],
     pub(crate) homes: Homes,
-    /// What each heap's starts as.
+    /// The settings of parking, which each new heap copies.
     parking: Parking,
     /// `None` if no pages move.
     slack: Option<f64>,
@@ -71,7 +83,7 @@ impl Heaps {
         backing: Arc<Backing>,
     ) -> Self {
         Self {
-            slots: std::array::from_fn(|_| OnceBox::default()),
+            entries: std::array::from_fn(|_| OnceBox::default()),
             homes: Homes::new(plan.instances.clamp(1, MAX_HEAPS)),
             // A cache limit must see memory become idle.
             parking: Parking::new(
@@ -86,43 +98,39 @@ impl Heaps {
         }
     }
 
-    pub(crate) fn iter(&self) -> impl Iterator<Item = &SharedHeap> {
-        self.slots.iter().map_while(|slot| slot.get()).map(|slot| &slot.heap)
+    pub(crate) fn iter(&self) -> impl Iterator<Item = HeapRef<'_>> {
+        self.entries.iter().map_while(OnceBox::get).map(|entry| HeapRef::new(&entry.heap))
     }
 
     /// The heap at `index`, which exists.
-    #[inline]
-    pub(crate) fn get(&self, index: usize) -> &SharedHeap {
-        &self.slot(index).heap
+    #[inline(always)]
+    pub(crate) fn at(&self, index: usize) -> HeapRef<'_> {
+        HeapRef::new(&self.entry(index).heap)
     }
 
-    #[inline]
-    pub(crate) fn slot(&self, index: usize) -> &Slot {
-        self.slots[index].get().expect("the heap exists")
+    #[inline(always)]
+    fn entry(&self, index: usize) -> &Entry {
+        self.entries[index].get().expect("the heap exists")
     }
 
     /// The heap at `index`, which is made if need be, with all before it.
-    fn get_or_add(&self, index: usize) -> Result<&Slot, Error> {
+    fn get_or_add(&self, index: usize) -> Result<&SpinLock<Heap>, Error> {
         loop {
-            if let Some(slot) = self.slots[index].get() {
-                return Ok(slot);
+            if let Some(entry) = self.entries[index].get() {
+                return Ok(&entry.heap);
             }
             let next = self.iter().count().min(index);
             let strategy = contain(ErrorKind::Strategy, &*self.new_strategy)?;
             let heap =
                 Heap::new(strategy, self.parking.fresh(), next, self.owner, self.backing.clone());
-            self.slots[next].set(Box::new(Padded(Slot::new(heap))));
+            let entry = Entry { heap: SpinLock::new(heap), is_growing: AtomicBool::new(false) };
+            self.entries[next].set(Box::new(Padded(entry)));
         }
     }
 
     /// Makes the first heap.
     pub(crate) fn start(&self) -> Result<(), Error> {
         self.get_or_add(0).map(drop)
-    }
-
-    /// Notes that a stream, which has got as far as `ticket`, now tries the heap at `index` first.
-    pub(crate) fn welcome(&self, index: usize, ticket: Ticket) {
-        self.get(index).lock().newcomer = Some(ticket);
     }
 
     /// Serves a size of at most 4 TiB from this thread's heap, if that takes no search.
@@ -146,104 +154,107 @@ impl Heaps {
         stream: Option<&Timeline>,
         moved: impl FnOnce(usize),
     ) -> Result<Option<SpanRef>, Error> {
-        let Some(slot) = self.slots.get(home).and_then(OnceBox::get) else { return Ok(None) };
-        let Ok(mut heap) = self.enter(slot, stream).map_err(moved) else { return Ok(None) };
+        let Some(entry) = self.entries.get(home).and_then(OnceBox::get) else { return Ok(None) };
+        let Ok(mut heap) = self.enter(home, &entry.heap).map_err(moved) else { return Ok(None) };
         match heap.reuse_parked(size, align) {
             None if is_valid_align(align) => heap.place_at_once(size, align, stream),
             parked => Ok(parked),
         }
     }
 
-    /// Locks the caller's home as its tenant, or gives the heap that it should move to.
+    /// Locks the caller's home, or gives the heap that it should move to.
     #[inline(always)]
-    fn enter<'a>(
-        &self,
-        home: &'a Slot,
-        stream: Option<&Timeline>,
-    ) -> Result<Guard<'a, Heap>, usize> {
-        let stream = stream.map_or(0, |stream| stream.id);
-        let mut heap = home.heap.try_lock().map_or_else(|| self.wait_for(home, stream), Ok)?;
-        home.tenancy.renew();
-        heap.last_stream = stream;
-        Ok(heap)
-    }
-
-    /// Locks a heap that another thread has, unless that one allocates there too. One that only
-    /// frees what it left behind soon stops, and a stream has only one home for all its threads.
-    #[cold]
-    fn wait_for<'a>(&self, home: &'a Slot, stream: u64) -> Result<Guard<'a, Heap>, usize> {
-        let heap = home.heap.lock();
-        let has_rival = home.has_other_tenant() && (stream == 0 || stream != heap.last_stream);
-        let Some(refuge) = has_rival.then(|| self.homes.refuge_from(heap.index)).flatten() else {
-            return Ok(heap);
-        };
-        home.note_parting(&heap);
-        Err(refuge)
+    fn enter<'a>(&self, home: usize, heap: &'a SpinLock<Heap>) -> Result<Guard<'a, Heap>, usize> {
+        match heap.try_lock() {
+            Some(heap) => Ok(heap),
+            None => self.homes.own_instead_of(home).map_or_else(|| Ok(heap.lock()), Err),
+        }
     }
 
     /// The heap that a search should start in, for a caller that was last served from `home`.
-    pub(crate) fn settle(&self, home: usize, stream: Option<&Timeline>) -> Result<usize, Error> {
-        Ok(self.enter(self.get_or_add(home)?, stream).err().unwrap_or(home))
+    pub(crate) fn settle(&self, home: usize) -> Result<usize, Error> {
+        Ok(self.enter(home, self.get_or_add(home)?).err().unwrap_or(home))
     }
 
     /// Looks for a span in each heap. A search that may grow always finds something.
     pub(crate) fn find(&self, search: Search<'_>) -> Result<Option<Found>, Error> {
         let Search { request, home, .. } = search;
-        let detours = match request.effort {
+        let most_set_aside = match request.effort {
             Effort::LastTry => ENDLESS,
-            // A search costs little beside a provider call, and less beside a large one.
-            Effort::Thorough if !request.may_grow => (256 + request.size / PAGE).min(ENDLESS),
-            _ => DETOURS,
+            Effort::Thorough if !request.may_grow => {
+                (SET_ASIDE_THOROUGHLY + request.size / PAGE).min(ENDLESS)
+            }
+            _ => SET_ASIDE_QUICKLY,
         };
         self.get_or_add(home)?;
         // To grow, a new heap will do if all the others are blocked.
         let count = (self.iter().count() + usize::from(request.may_grow)).min(MAX_HEAPS);
         for index in std::iter::once(home).chain((0..count).filter(|&index| index != home)) {
-            if let Some(found) = self.try_heap(index, search, detours)? {
+            let may_try = index == home || request.is_last_try() || self.is_free(index, search)?;
+            if may_try && let Some(found) = self.try_heap(index, search, most_set_aside)? {
                 return Ok(Some(found));
             }
         }
         if request.may_grow { self.try_heap(home, search, ENDLESS) } else { Ok(None) }
     }
 
+    /// Whether no other thread or stream is busy in the heap at `index`.
+    fn is_free(
+        &self,
+        index: usize,
+        Search { request, stream, .. }: Search<'_>,
+    ) -> Result<bool, Error> {
+        let heap = self.get_or_add(index)?;
+        // One that is to grow waits for the lock, or else each such miss would add a heap.
+        let locked = if request.may_grow { Some(heap.lock()) } else { heap.try_lock() };
+        let tickets = locked.map(|heap| heap.tickets_of_others(stream));
+        Ok(tickets
+            .is_some_and(|tickets| tickets.iter().all(|ticket| self.backing.budget().poll(ticket))))
+    }
+
+    /// Takes the strategy's first answer if the frees in its way have completed. If they have not, it
+    /// sets holes aside to get past them.
     fn try_heap(
         &self,
         index: usize,
         Search { request, stream, home, may_wait }: Search<'_>,
-        most_detours: usize,
+        most_set_aside: usize,
     ) -> Result<Option<Found>, Error> {
-        // A visitor leaves a heap to the threads and streams that are busy in it.
-        let is_visitor = index != home && !request.is_last_try();
-        let slot @ Slot { heap, tenancy, .. } = self.get_or_add(index)?;
-        let is_passing = is_visitor && !request.may_grow;
-        let is_guest = is_passing && slot.has_other_tenant() && slot.has_vacated(request.size);
-        if is_passing && !is_guest && tenancy.turns_away(request.size) {
-            return Ok(None);
-        }
-        let waiter = stream.filter(|_| may_wait && !is_visitor);
+        let heap = self.get_or_add(index)?;
+        let waiter = stream.filter(|_| may_wait && (index == home || request.is_last_try()));
         let pass = |ticket: &Ticket| self.backing.budget().pass(ticket, waiter);
-        let (mut polls, mut detours) = (0..DETOURS, 0);
-        loop {
-            let locked = if is_passing && !is_guest { heap.try_lock() } else { Some(heap.lock()) };
-            let Some(mut locked) = locked else { return Ok(None) };
-            let residents = is_visitor.then(|| locked.residents(stream));
-            let (outcome, is_turned_away) = match residents.filter(|tickets| !tickets.is_empty()) {
-                Some(residents) => (Outcome::Blocked(residents), true),
-                None => (locked.place(request, stream, detours)?, false),
-            };
-            drop(locked);
-            let Outcome::Blocked(tickets) = outcome else { return Ok(found(index, outcome)) };
-            let is_cleared = !tickets.is_empty()
-                && polls.next().is_some()
-                && match detours {
+        let mut polls = 0..POLLS;
+        for set_aside in [0, most_set_aside] {
+            loop {
+                let outcome = heap.lock().place(request, stream, set_aside)?;
+                let Outcome::Blocked(tickets) = outcome else { return Ok(found(index, outcome)) };
+                let has_cleared = || match set_aside {
                     0 => tickets.iter().all(pass),
                     _ => tickets.iter().filter(|ticket| pass(ticket)).count() > 0,
                 };
-            if !is_cleared && (is_turned_away || std::mem::replace(&mut detours, most_detours) > 0)
-            {
-                return Ok(None);
+                if tickets.is_empty() || polls.next().is_none() || !has_cleared() {
+                    break;
+                }
             }
         }
+        Ok(None)
+    }
+
+    /// Runs `grow`. While another thread is getting the heap at `index` a region, with room to spare,
+    /// `growth` is cut to its minimum.
+    pub(crate) fn growing<T>(
+        &self,
+        index: usize,
+        growth: Growth,
+        grow: impl FnOnce(Growth) -> T,
+    ) -> T {
+        let is_growing = &self.entry(index).is_growing;
+        if is_growing.swap(true, Relaxed) {
+            return grow(growth.with_preferred(growth.minimum));
+        }
+        let grown = grow(growth);
+        is_growing.store(false, Relaxed);
+        grown
     }
 
     /// Gives the heap at `index` the region that it needs. If its strategy misplaces the span, the
@@ -251,10 +262,10 @@ impl Heaps {
     pub(crate) fn add_region(
         &self,
         index: usize,
-        held: HeldRegion,
+        held: ProviderRegion,
         request: SpanRequest,
     ) -> Result<Found, (Error, Box<Release>)> {
-        let outcome = self.get(index).lock().add_region(held, request)?;
+        let outcome = self.at(index).lock().add_region(held, request)?;
         Ok(found(index, outcome).expect("nothing is in the way in a new region"))
     }
 
@@ -267,14 +278,14 @@ impl Heaps {
         missing: usize,
     ) -> usize {
         let Some(slack) = self.slack else { return 0 };
-        let (heap, backing) = (&mut *self.get(index).lock(), &self.backing);
+        let (heap, backing) = (&mut *self.at(index).lock(), &self.backing);
         let beyond =
             |room: usize| missing.saturating_sub(room / backing.page_size() * backing.page_size());
         let used = &backing.account().own.used;
         let soon = (heap.used.unpublished() + request.size).saturating_add_signed(used.now());
         let allowed = (used.peak().max(soon) as f64 * (1.0 + slack)) as usize;
         let for_slack = beyond(allowed.saturating_sub(backing.account().reserved()));
-        let for_limit = beyond(backing.budget().room());
+        let for_limit = beyond(backing.room());
         if request.is_last_try() {
             missing
         } else if for_slack <= for_limit
@@ -295,13 +306,18 @@ impl Heaps {
         span.heap() == NO_HEAP
     }
 
-    /// Makes the first `size` bytes of `held` a live block that is in no heap.
+    /// Makes the first `size` bytes of `held` a span that is in no heap: a live block, or a slab.
     #[inline]
-    pub(crate) fn open_unpooled(&self, held: HeldRegion, size: usize) -> SpanRef {
-        self.unpooled.lock().open(held, size, self.owner, &self.backing)
+    pub(crate) fn open_unpooled(
+        &self,
+        held: ProviderRegion,
+        size: usize,
+        block_size: Option<usize>,
+    ) -> SpanRef {
+        self.unpooled.lock().open(held, (size, block_size), self.owner, &self.backing)
     }
 
-    /// Names the region of such a block, which no longer counts as used.
+    /// Names the region of such a span, which no longer counts as used.
     #[inline]
     pub(crate) fn close_unpooled(&self, record: SpanRef) -> Release {
         self.unpooled.lock().close(record, &self.backing)
@@ -315,11 +331,6 @@ impl Heaps {
     /// For each heap, the latest ticket of each stream that has pending frees in it.
     pub(crate) fn tickets(&self) -> Vec<Ticket> {
         self.iter().flat_map(|heap| heap.lock().tickets().cloned().collect::<Vec<_>>()).collect()
-    }
-
-    /// From now on, places nothing, and names memory as soon as it is idle.
-    pub(crate) fn retire(&self) {
-        self.iter().for_each(|heap| heap.lock().retire());
     }
 }
 

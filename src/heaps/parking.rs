@@ -162,7 +162,8 @@ impl Stacks {
         let near = (words >> (bin % 64)) as u64 & REACH & !u64::from(is_short);
         // One test for three things: `align` is a power of two, is allowed, and divides the address.
         let is_aligned = |record: SpanRef| {
-            (record.block(0).ptr().addr().get() | MAX_ALIGN | align) & align.wrapping_sub(1) == 0
+            (record.first_block().ptr().addr().get() | MAX_ALIGN | align) & align.wrapping_sub(1)
+                == 0
         };
         (near != 0).then(|| self.pop_if(bin + near.trailing_zeros() as usize, is_aligned))?
     }

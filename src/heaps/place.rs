@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::heap::Heap;
 use super::region::HeapRegion;
-use crate::backing::{HeldRegion, Mapping, Ranges, Release};
+use crate::backing::{PageMapping, ProviderRegion, Ranges, Release};
 use crate::contract::span::{Growth, Placement, Region, RegionId, Span, SpanRequest};
 use crate::contract::strategy::Placer;
 use crate::contract::{MAX_SIZE, PAGE};
@@ -19,7 +19,7 @@ pub(crate) enum Need {
     /// For [`Heap::add_region`].
     Region(Growth),
     /// The span is the caller's, and these pages under it are busy.
-    Pages(Span, Box<Mapping>),
+    Pages(Span, Box<PageMapping>),
 }
 
 pub(super) enum Outcome {
@@ -38,7 +38,7 @@ impl Heap {
     pub(super) fn reuse_parked(&mut self, size: usize, align: usize) -> Option<SpanRef> {
         let record = self.parking.pop_fitting(size, align)?;
         self.in_use += record.span_size();
-        record.block(0).make_live();
+        record.first_block().make_live();
         self.count_used(record.block_size());
         Some(record)
     }
@@ -94,13 +94,13 @@ impl Heap {
         Some(self.open(span, SpanRequest::new(span.size, 1)))
     }
 
-    /// Places a span for `stream`, or for the CPU and everyone. Up to `detours` times, it sets aside
+    /// Places a span for `stream`, or for the CPU and everyone. Up to `most_set_aside` times, it sets aside
     /// a hole that they may not use, so that the strategy picks another.
     pub(super) fn place(
         &mut self,
         request: SpanRequest,
         stream: Option<&Timeline>,
-        detours: usize,
+        most_set_aside: usize,
     ) -> Result<Outcome, Error> {
         if request.is_thorough() {
             self.unpark(usize::MAX);
@@ -121,7 +121,7 @@ impl Heap {
                 None if gaps.is_empty() || request.may_grow => {
                     break Ok(Some(self.take(span, request, gaps)));
                 }
-                Some(end) if set_aside.len() < detours => {
+                Some(end) if set_aside.len() < most_set_aside => {
                     let may_resize = gaps.is_empty() || end >= span.range().end;
                     set_aside.push((if may_resize { self.end_at(span, end) } else { span }, gaps));
                 }
@@ -157,25 +157,23 @@ impl Heap {
         }
     }
 
-    /// Opens a single block where one has been before, in a private pool, unless that is taken.
-    pub(crate) fn place_at(&mut self, span: Span) -> Option<SpanRef> {
-        (!self.is_retired && self.strategy.allocate_at(span)).then(|| {
+    pub(super) fn place_at(&mut self, span: Span) -> Option<SpanRef> {
+        (!self.is_retired() && self.strategy.allocate_at(span)).then(|| {
             self.occupy(span);
             self.open(span, SpanRequest::new(span.size, 1))
         })
     }
 
-    /// The streams that are busy here, other than `stream`.
-    pub(super) fn residents(&self, stream: Option<&Timeline>) -> Tickets {
-        let tickets = self.streams.iter().chain(&self.newcomer);
-        tickets.filter(|ticket| !ticket.is_on(stream) && !ticket.is_complete()).cloned().collect()
+    /// The latest tickets of the other streams that have pending frees here.
+    pub(super) fn tickets_of_others(&self, stream: Option<&Timeline>) -> Tickets {
+        self.tickets().filter(|ticket| !ticket.is_on(stream)).cloned().collect()
     }
 
     /// Gives the strategy the region that it asked for. If it misplaces the span, the region is
     /// named for release instead.
     pub(super) fn add_region(
         &mut self,
-        held: HeldRegion,
+        held: ProviderRegion,
         request: SpanRequest,
     ) -> Result<Outcome, (Error, Box<Release>)> {
         let (address, size) = (held.at(0).addr().get(), held.usable());
@@ -213,7 +211,7 @@ impl Heap {
         request: SpanRequest,
         ask: impl FnOnce(&mut dyn Placer) -> Placement,
     ) -> Result<Placement, Error> {
-        if self.is_retired {
+        if self.is_retired() {
             return Err(Error::closed());
         }
         match contain(ErrorKind::Strategy, || ask(&mut *self.strategy))? {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::region::Regions;
-use crate::backing::{Budget, IdleBytes, Place, Release};
+use crate::backing::{Backing, Budget, IdleBytes, Place, Release, Transit};
 use crate::contract::reclaim::{Cause, Releaser};
 use crate::contract::span::{RegionId, Span};
 use crate::error::Error;
@@ -61,10 +61,18 @@ pub(crate) struct Named {
     /// Pending frees that kept more from going.
     pub(crate) blockers: Tickets,
     pub(crate) error: Option<Error>,
+    /// After a free, whose caller has none of its own.
+    pub(crate) transit: Option<Transit>,
 }
 
 impl Named {
-    pub(crate) fn boxed_unless_empty(self) -> Option<Box<Self>> {
+    #[cold]
+    pub(super) fn in_transit(mut self: Box<Self>, backing: &Backing) -> Box<Self> {
+        self.transit = Some(backing.begin_transit());
+        self
+    }
+
+    pub(super) fn boxed_unless_empty(self) -> Option<Box<Self>> {
         (!self.releases.is_empty() || self.error.is_some()).then(|| Box::new(self))
     }
 }
@@ -84,7 +92,16 @@ impl Checker<'_> {
     /// Names the region if it can go, and else the idle pages that `offsets` touch.
     pub(super) fn sweep(&mut self, region: RegionId, offsets: Range<usize>) {
         if !self.release_region(region) {
-            self.release_pages(region, offsets, usize::MAX);
+            self.release_pages(region, offsets);
+        }
+    }
+
+    /// Names the idle pages that `offsets` touch, behind the strategy's back.
+    pub(super) fn release_pages(&mut self, region: RegionId, mut offsets: Range<usize>) {
+        while let Some(run) = self.idle_pages(region, offsets.clone(), usize::MAX)
+            && self.take_pages(Span::new(region, run.start, run.len()), false)
+        {
+            offsets.end = run.start;
         }
     }
 

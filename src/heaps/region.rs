@@ -5,13 +5,13 @@ use std::ops::{Index, IndexMut, Range};
 use super::occupancy::Occupancy;
 use super::page_table::PageTable;
 use super::pending::Pending;
-use crate::backing::{HeldRegion, IdleBytes, PageRun, Place, Ranges};
+use crate::backing::{IdleBytes, PageRun, Place, ProviderRegion, Ranges};
 use crate::contract::PAGE;
 use crate::contract::span::{RegionId, Span, SpanRequest};
 use crate::order::{Ticket, Tickets, Timeline, keep_latest};
 
 pub(super) struct HeapRegion {
-    pub(super) held: HeldRegion,
+    pub(super) held: ProviderRegion,
     pub(super) occupancy: Occupancy,
     pub(super) spans: usize,
     /// The bytes that the heap had when it got the region.
@@ -22,7 +22,7 @@ pub(super) struct HeapRegion {
 }
 
 impl HeapRegion {
-    pub(super) fn new(held: HeldRegion, page_size: usize, depth: usize) -> Self {
+    pub(super) fn new(held: ProviderRegion, page_size: usize, depth: usize) -> Self {
         let pages = held.is_virtual.then(|| PageTable::new(page_size));
         let (occupancy, pending) = Default::default();
         Self { held, occupancy, spans: 0, depth, pending, pages }

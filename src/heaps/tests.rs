@@ -26,7 +26,8 @@ fn full<const N: usize>() -> (Heaps, [SpanRef; N]) {
         match heaps.find(Search { request, stream: None, home: 0, may_wait: false }) {
             Ok(Some(Found::Span(span))) => span,
             Ok(Some(Found::Needs(heap, Need::Region(_)))) => {
-                let held = backing.get_region(backing.request_for(N * MIB, 1), 1, None).unwrap();
+                let held =
+                    backing.get_region(backing.request_for(N * MIB, 1), (1, false), None).unwrap();
                 let Ok(Found::Span(span)) = heaps.add_region(heap, held, request) else {
                     panic!("no span")
                 };
@@ -47,8 +48,8 @@ fn offset_for(heaps: &Heaps, stream: Option<&Timeline>, effort: Effort) -> Optio
 }
 
 fn free(heaps: &Heaps, record: SpanRef, pending_on: Option<&Arc<Timeline>>) {
-    let (mut heap, span) = (heaps.get(0).lock(), record.span());
-    assert!(record.block(0).claim_own());
+    let (mut heap, span) = (heaps.at(0).lock(), record.span());
+    assert!(record.first_block().claim_own());
     pending_on
         .inspect(|stream| heap.mark_pending(span.region, span.range(), stream, stream.epoch_now()));
     assert!(heap.free(record).is_none());
@@ -79,42 +80,27 @@ fn a_region_is_named_only_once_its_frees_are_complete() {
     let bytes = heaps.bytes();
     assert_eq!((bytes.in_spans, bytes.outside_spans, bytes.pending), (0, 2 * MIB, MIB));
 
-    let named = heaps.get(0).lock().reclaim(Round::down_to(0));
+    let named = heaps.at(0).lock().reclaim(Round::down_to(0));
     assert_eq!((named.bytes, named.blockers.len()), (0, 1));
     stream.resume();
     assert!(named.blockers[0].poll());
-    assert_eq!(heaps.get(0).lock().reclaim(Round::down_to(0)).bytes, 2 * MIB);
+    assert_eq!(heaps.at(0).lock().reclaim(Round::down_to(0)).bytes, 2 * MIB);
 }
 
 #[test]
-fn a_search_passes_over_the_heap_of_another_thread_until_that_has_cost_16_mib() {
-    let (heaps, spans) = full::<2>();
-    spans.into_iter().for_each(|span| free(&heaps, span, None));
-    let place = || {
-        heaps.homes.set_current(0);
-        heaps.place_for_thread(MIB, 1).unwrap().is_some()
-    };
-    assert!(std::thread::scope(|scope| scope.spawn(place).join().unwrap()));
-
+fn a_search_tries_another_heap_only_if_nobody_is_busy_there() {
+    let ((heaps, spans), (stream, handle)) = (full::<4>(), stalled());
+    spans[..3].iter().for_each(|&span| free(&heaps, span, None));
     let search =
         Search { request: SpanRequest::new(MIB, 1), stream: None, home: 1, may_wait: false };
-    assert_eq!((0..20).position(|_| heaps.find(search).unwrap().is_some()), Some(16));
-}
+    let finds = || heaps.find(search).unwrap().is_some();
+    let locked = heaps.at(0).lock();
+    assert!(!finds());
+    drop(locked);
+    assert!(finds());
 
-#[test]
-fn a_thread_that_parts_late_is_a_guest_in_the_room_that_it_leaves() {
-    let (heaps, spans) = full::<32>();
-    heaps.slot(0).note_parting(&heaps.get(0).lock());
-    spans.into_iter().take(10).for_each(|span| free(&heaps, span, None));
-    std::thread::scope(|scope| {
-        scope.spawn(|| {
-            heaps.homes.set_current(0);
-            heaps.settle(0, None).unwrap()
-        });
-    });
-
-    let search =
-        Search { request: SpanRequest::new(MIB, 1), stream: None, home: 1, may_wait: false };
-    assert_eq!((0..20).position(|_| heaps.find(search).unwrap().is_none()), Some(10 - 32 / 16));
-    assert!(heaps.slot(0).has_other_tenant());
+    free(&heaps, spans[3], Some(&handle.timeline));
+    assert!(!finds());
+    stream.resume();
+    assert!(finds());
 }

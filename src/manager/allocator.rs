@@ -45,14 +45,19 @@ impl PoolAllocator {
             return NonNull::new(ptr::without_provenance_mut(layout.align()))
                 .map(|ptr| bytes(ptr, 0));
         }
-        let block = self.0.pool().allocate(layout.size(), layout.align()).ok()?;
-        Some(bytes(block.ptr(), block.span.block_size()))
+        let block = self.0.allocate(layout.size(), layout.align()).ok()?;
+        let size = block.size();
+        Some(bytes(block.into_raw(), size))
     }
 
+    /// # Safety
+    ///
+    /// `ptr` is a block of this allocator that `layout` fits, and the caller owns it.
     #[inline]
-    fn put(&self, ptr: NonNull<u8>, layout: Layout) {
+    unsafe fn put(&self, ptr: NonNull<u8>, layout: Layout) {
         if layout.size() != 0
-            && let failure @ Err(_) = self.0.scope().free(ptr)
+            // SAFETY: the caller's promise.
+            && let failure @ Err(_) = unsafe { self.0.free(ptr) }
         {
             self.0.pool().budget().note(failure);
         }
@@ -64,23 +69,22 @@ impl PoolAllocator {
     unsafe fn change(&self, ptr: NonNull<u8>, old: Layout, new: Layout) -> Option<NonNull<[u8]>> {
         let is_aligned = ptr.addr().get().is_multiple_of(new.align());
         let may_stay = is_aligned && old.size() != 0 && new.size() != 0;
-        let stay = may_stay.then(|| self.0.map().find(ptr.addr().get())).flatten();
-        if let Some(found) = &stay {
+        // SAFETY: the caller's promise.
+        let live = may_stay.then(|| unsafe { self.0.scope().live_block(ptr) }).flatten();
+        if let Some(live) = &live {
             // A block that would be left less than half full moves, unless it can shrink.
-            let fits = new.size() <= found.size && new.size() >= found.size / 2;
-            if fits || (!found.is_lent() && self.0.pool().resize(found.block, new.size())) {
-                self.0.pool().note_size(found.block, new.size());
-                return Some(bytes(found.base, found.block.span.block_size()));
+            let fits = (live.view.size / 2..=live.view.size).contains(&new.size());
+            if fits || live.resize(new.size()) {
+                live.note_size(new.size());
+                return Some(bytes(live.view.base, live.view.block.span.block_size()));
             }
         }
-        let Some(moved) = self.get(new) else {
-            return stay
-                .filter(|found| new.size() <= found.size)
-                .map(|found| bytes(found.base, found.size));
-        };
+        let stay = live.map(|live| bytes(live.view.base, live.view.size));
+        let Some(moved) = self.get(new) else { return stay.filter(|old| new.size() <= old.len()) };
         // SAFETY: the CPU has access to both blocks, which are distinct and at least this long.
         unsafe { moved.cast::<u8>().copy_from_nonoverlapping(ptr, old.size().min(new.size())) };
-        self.put(ptr, old);
+        // SAFETY: the caller's promise.
+        unsafe { self.put(ptr, old) };
         Some(moved)
     }
 }
@@ -102,7 +106,8 @@ macro_rules! implement_allocator {
 
             #[inline]
             unsafe fn deallocate(&self, ptr: NonNull<u8>, layout: Layout) {
-                self.put(ptr, layout);
+                // SAFETY: the trait's caller promises what `put` needs.
+                unsafe { self.put(ptr, layout) };
             }
 
             unsafe fn grow(

@@ -69,7 +69,8 @@ impl Drop for Block {
         if crate::sync::model_is_failing() {
             return;
         }
-        drop_block(self.0);
+        // SAFETY: a `Block` owns its block.
+        unsafe { drop_block(self.0) };
     }
 }
 

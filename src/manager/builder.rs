@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::family::{Family, into_tag};
 use super::log::Log;
-use super::pool_manager::{Key, Mapping, PoolManager};
+use super::pool_manager::{Key, KeyMapping, PoolManager};
 use super::registry::Registry;
 use super::sub_pool::SubPool;
 use crate::backing::{CacheLimit, Hook, Settings};
@@ -49,7 +49,7 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
 /// threshold.
 #[must_use]
 pub struct Builder<K, S, P> {
-    mapping: Mapping<K>,
+    mapping: KeyMapping<K>,
     settings: Settings,
     registry: Option<Registry>,
     tag: Option<Tag>,
@@ -58,7 +58,7 @@ pub struct Builder<K, S, P> {
 }
 
 impl<K: Key, S, P> Builder<K, S, P> {
-    fn new(mapping: Mapping<K>) -> Self {
+    fn new(mapping: KeyMapping<K>) -> Self {
         Self {
             mapping,
             settings: Settings::default(),

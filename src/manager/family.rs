@@ -4,9 +4,10 @@ use std::any::Any;
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
-use crate::backing::{Budget, Settings};
+use crate::backing::{Budget, Group, Settings};
+use crate::error::Error;
 use crate::map::Tag;
-use crate::pool::{Pool, Stats};
+use crate::pool::{Holdings, Pool, Stats};
 use crate::sync::{Mutex, push_pruning};
 
 /// A value as a tag. One that is a tag already stays as it is.
@@ -32,9 +33,12 @@ impl Roster {
 /// What the sub-pools of one manager share. Retired ones stay members while they have memory.
 pub(super) struct Family {
     pub(super) budget: Arc<Budget>,
+    pub(super) group: Arc<Group>,
     pub(super) pools: Roster,
     /// Held while the sub-pools' copies are brought into line.
     tag: Mutex<Option<Tag>>,
+    /// Held while a sub-pool joins, so that a close misses none.
+    is_closed: Mutex<bool>,
 }
 
 impl Family {
@@ -42,18 +46,34 @@ impl Family {
         Self {
             budget: Arc::new(Budget::new(settings)),
             pools: Roster::default(),
+            group: Arc::default(),
             tag: Mutex::new(tag),
+            is_closed: Mutex::new(false),
         }
     }
 
-    pub(super) fn enrol(&self, pool: &Arc<Pool>) {
-        let tag = self.tag.lock();
+    pub(super) fn check_open(&self) -> Result<(), Error> {
+        if *self.is_closed.lock() { Err(Error::closed()) } else { Ok(()) }
+    }
+
+    pub(super) fn enrol(&self, pool: &Arc<Pool>) -> Result<(), Error> {
+        let (tag, is_closed) = (self.tag.lock(), self.is_closed.lock());
         let _nothing_yet = pool.show_tag(tag.clone());
         self.pools.add(pool);
+        if *is_closed { Err(Error::closed()) } else { Ok(()) }
+    }
+
+    /// Admits no more sub-pools, and returns those that there are.
+    pub(super) fn close(&self) -> Vec<Arc<Pool>> {
+        *self.is_closed.lock() = true;
+        self.pools.members()
     }
 
     pub(super) fn stats(&self) -> Stats {
-        Stats::of(&self.budget.totals, self.pools.members().iter().map(|pool| &**pool))
+        let pools = self.pools.members();
+        let count =
+            || pools.iter().map(|pool| pool.holdings()).fold(Holdings::default(), Holdings::and);
+        Stats::of(&self.budget.totals, count)
     }
 
     pub(super) fn tag(&self) -> Option<Tag> {

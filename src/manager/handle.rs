@@ -6,12 +6,12 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::block::Block;
-use super::orphans::adopt;
+use crate::abilities::{Lease, sleep, wake};
 use crate::backing::Contents;
 use crate::contract::capabilities::Capabilities;
 use crate::contract::stream::Fence;
 use crate::error::Error;
-use crate::map::AddressMap;
+use crate::map::{AddressMap, BlockRef};
 use crate::order::StreamHandle;
 use crate::pool::{Pool, Request, Scope, Stats};
 
@@ -33,7 +33,7 @@ use crate::pool::{Pool, Request, Scope, Stats};
 /// after its key is removed or its manager dropped.
 #[derive(Clone)]
 pub struct SubPoolHandle {
-    lease: Arc<Lease>,
+    pub(super) lease: Arc<Lease>,
     // What the lease leads to. The fast paths are chains of loads, and these make them shorter.
     pool: NonNull<Pool>,
     map: NonNull<AddressMap>,
@@ -44,25 +44,12 @@ unsafe impl Send for SubPoolHandle {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for SubPoolHandle {}
 
-/// The right to allocate. The sub-pool is retired when this goes.
-struct Lease(Arc<Pool>);
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        if crate::sync::model_is_failing() {
-            return;
-        }
-        self.0.retire();
-        adopt(&self.0);
-    }
-}
-
 impl SubPoolHandle {
     pub(super) fn new(pool: Arc<Pool>) -> Self {
         Self {
             pool: (&*pool).into(),
             map: (&*pool.backing.map).into(),
-            lease: Arc::new(Lease(pool)),
+            lease: Arc::new(Lease::new(pool)),
         }
     }
 
@@ -70,10 +57,6 @@ impl SubPoolHandle {
     pub(crate) fn pool(&self) -> &Pool {
         // SAFETY: the lease keeps the sub-pool alive.
         unsafe { self.pool.as_ref() }
-    }
-
-    pub(super) fn shared_pool(&self) -> Arc<Pool> {
-        self.lease.0.clone()
     }
 
     #[inline]
@@ -90,7 +73,16 @@ impl SubPoolHandle {
     /// As [`PoolManager::allocate`](crate::PoolManager::allocate).
     #[inline]
     pub fn allocate(&self, size: usize, align: usize) -> Result<Block, Error> {
-        self.pool().allocate(size, align).map(Block)
+        match self.pool().allocate_cached(size, align) {
+            Some(block) => Ok(Block(block)),
+            None => self.allocate_uncached(size, align).map(Block),
+        }
+    }
+
+    #[inline(never)]
+    fn allocate_uncached(&self, size: usize, align: usize) -> Result<BlockRef, Error> {
+        let ready = self.pool().allocate_ready(size, align, None)?;
+        ready.map_or_else(|| self.lease.allocate_slowly(Request { size, align, stream: None }), Ok)
     }
 
     /// As [`PoolManager::allocate_raw`](crate::PoolManager::allocate_raw).
@@ -106,7 +98,10 @@ impl SubPoolHandle {
         align: usize,
         stream: &StreamHandle,
     ) -> Result<NonNull<u8>, Error> {
-        self.pool().allocate_on(size, align, &stream.timeline).map(|block| block.ptr())
+        let slowly =
+            || self.lease.allocate_slowly(Request { size, align, stream: Some(&stream.timeline) });
+        let ready = self.pool().allocate_ready(size, align, Some(&stream.timeline))?;
+        ready.map_or_else(slowly, Ok).map(|block| block.ptr())
     }
 
     /// Allocates, on `stream` if there is one, only from memory that the sub-pool has ready. It gives
@@ -118,7 +113,7 @@ impl SubPoolHandle {
         stream: Option<&StreamHandle>,
     ) -> Result<Option<NonNull<u8>>, Error> {
         let request = Request { size, align, stream: stream.map(|stream| &stream.timeline) };
-        Ok(self.pool().reuse(&request)?.map(|block| block.ptr()))
+        Ok(self.lease.reuse(request)?.map(|block| block.ptr()))
     }
 
     /// The usable size of the live block that starts at `ptr`, in any sub-pool of the same manager. It
@@ -138,7 +133,8 @@ impl SubPoolHandle {
     /// As for [`PoolManager::free`](crate::PoolManager::free).
     #[inline(always)]
     pub unsafe fn free(&self, ptr: NonNull<u8>) -> Result<(), Error> {
-        self.scope().free(ptr)
+        // SAFETY: the caller's promise.
+        unsafe { self.scope().free(ptr) }
     }
 
     /// Frees a block of any sub-pool of the same manager, in stream order.
@@ -147,7 +143,8 @@ impl SubPoolHandle {
     ///
     /// As for [`PoolManager::free_async`](crate::PoolManager::free_async).
     pub unsafe fn free_async(&self, ptr: NonNull<u8>, stream: &StreamHandle) -> Result<(), Error> {
-        self.scope().free_on(ptr, &stream.timeline)
+        // SAFETY: the caller's promise.
+        unsafe { self.scope().claim(ptr) }?.free_on(&stream.timeline)
     }
 
     /// Frees a block of any sub-pool of the same manager, once all of `fences` have completed.
@@ -160,7 +157,9 @@ impl SubPoolHandle {
         ptr: NonNull<u8>,
         fences: impl IntoIterator<Item = Box<dyn Fence>>,
     ) -> Result<(), Error> {
-        self.scope().free_after(ptr, fences.into_iter().collect())
+        let fences = fences.into_iter().collect();
+        // SAFETY: the caller's promise.
+        unsafe { self.scope().claim(ptr) }?.free_after(fences)
     }
 
     /// Frees a block of any sub-pool of the same manager, once the work now on each of `streams` is
@@ -176,7 +175,9 @@ impl SubPoolHandle {
         ptr: NonNull<u8>,
         streams: impl IntoIterator<Item = &'a StreamHandle>,
     ) -> Result<(), Error> {
-        self.scope().free_after_streams(ptr, streams.into_iter().map(|stream| &stream.timeline))
+        let streams: Vec<_> = streams.into_iter().map(|stream| &stream.timeline).collect();
+        // SAFETY: the caller's promise.
+        unsafe { self.scope().claim(ptr) }?.free_after_streams(&streams)
     }
 
     /// Gives back all the sub-pool's memory, while its blocks stay live at their addresses. It first
@@ -185,7 +186,7 @@ impl SubPoolHandle {
     /// # Errors
     ///
     /// Nothing changes if the manager [may not sleep](crate::Builder::may_sleep), a block is exported,
-    /// or the contents cannot be kept. If the provider refuses to take a page, the sub-pool
+    /// a graph is being captured, or the contents cannot be kept. If the provider refuses to take a page, the sub-pool
     /// [is asleep](Self::is_asleep) with some memory, and either call can follow.
     ///
     /// # Safety
@@ -194,22 +195,23 @@ impl SubPoolHandle {
     /// includes the collections that live in it. Contents that are discarded are uninitialised then.
     pub unsafe fn sleep(&self, contents: Contents) -> Result<(), Error> {
         // SAFETY: the caller's promise.
-        unsafe { self.pool().sleep(contents) }
+        unsafe { sleep(self.pool(), contents) }
     }
 
     /// Puts memory behind the blocks of a sleeping sub-pool again, with the contents that were kept.
     ///
     /// # Errors
     ///
-    /// No room, even after other sub-pools' idle memory has gone. It then sleeps on, with its
+    /// No room, even after other sub-pools' idle memory has gone and the
+    /// [shortage callback](crate::Builder::on_shortage) has been asked. It then sleeps on, with its
     /// contents, and can be woken later.
     pub fn wake(&self) -> Result<(), Error> {
-        self.pool().wake()
+        wake(self.pool())
     }
 
     /// Whether it is [asleep](Self::sleep).
     pub fn is_asleep(&self) -> bool {
-        self.pool().is_asleep()
+        !self.pool().state.is_awake()
     }
 
     /// Whether the device supports stream-ordered calls. Without that, they fail as
@@ -225,6 +227,7 @@ impl SubPoolHandle {
 
     /// The sub-pool's counters.
     pub fn stats(&self) -> Stats {
+        self.pool().poll_users_fences();
         self.pool().stats()
     }
 }

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use super::orphans::may_be_called;
 use super::pool_manager::{Key, PoolManager};
+use crate::abilities::may_be_called;
 use crate::contract::provider::Provider;
 use crate::contract::strategy::Strategy;
 use crate::sync::Chore;
@@ -43,7 +43,7 @@ impl fmt::Debug for IdleRelease {
 
 /// Notes a manager's idle bytes in `seen`. When that is full, it releases as many as were always idle.
 fn look<K: Key, S: Strategy, P: Provider>(manager: &PoolManager<K, S, P>, seen: &mut Vec<usize>) {
-    let stats = manager.stats();
+    let stats = manager.stats_as_seen();
     seen.push(stats.idle.total());
     if seen.len() < LOOKS {
         return;

@@ -219,17 +219,26 @@ impl<K: Hash + Eq + Clone> KeyTable<K> {
         drop(unsafe { Box::from_raw(old) });
     }
 
-    pub(super) fn remove(&self, key: &K) -> Option<SubPoolHandle> {
+    /// Takes out the handle of `key`, if there is one and `admit` lets it go.
+    pub(super) fn remove(
+        &self,
+        key: &K,
+        admit: impl FnOnce(&SubPoolHandle) -> Result<(), Error>,
+    ) -> Result<Option<SubPoolHandle>, Error> {
         let hash = hash_of(key);
         let mut writer = self.writer.lock();
-        let (entry, _) = writer.entries.find_entry(hash, |entry| entry.key == *key).ok()?.remove();
+        let Ok(found) = writer.entries.find_entry(hash, |entry| entry.key == *key) else {
+            return Ok(None);
+        };
+        admit(&found.get().handle)?;
+        let (entry, _) = found.remove();
         // SAFETY: as in `insert`.
         let slots = unsafe { &*self.slots.load(Acquire) };
         slots.replace(hash, Arc::as_ptr(&entry).cast_mut(), tombstone());
         writer.tombstones += 1;
         drop(writer);
         self.readers.wait_for_all();
-        Some(entry.handle.clone())
+        Ok(Some(entry.handle.clone()))
     }
 }
 

@@ -109,7 +109,7 @@ impl Log {
             .with_any("addresses_per_page", moves)
             .with_any("smallest_class", plan.classes.first().map(|&(block, _)| block))
             .with_any("largest_pooled", blueprint.chosen_largest)
-            .with_any("private", blueprint.is_private.then_some(1));
+            .with_any("private", plan.keeps_memory.then_some(1));
         let mut key = 0;
         self.add("open", |state| {
             (key, state.keys) = (state.keys, state.keys + 1);
@@ -243,14 +243,14 @@ impl Observer for KeyLog {
                 self.free(Cells { address, stream: name(stream), ..Cells::default() })
             }
             Call::FreeAfter(address, after) => {
-                let add = |cells: Cells, After { stream, fence }: &After| match (
-                    name(stream.as_deref()),
-                    fence,
-                ) {
-                    (stream, Some(fence)) => {
-                        cells.with("fence", format_args!("{:#x}@{stream:#x}", log.name(fence)))
+                let add = |cells: Cells, after: &After| match after {
+                    // The stream that a fence came from is not known.
+                    After::Fence(fence) => {
+                        cells.with("fence", format_args!("{:#x}@0x0", log.name(fence)))
                     }
-                    (stream, None) => cells.with("stream", format_args!("{stream:#x}")),
+                    After::Stream(stream) => {
+                        cells.with("stream", format_args!("{:#x}", log.name(stream)))
+                    }
                 };
                 self.free(after.iter().fold(Cells { address, ..Cells::default() }, add));
             }

@@ -10,7 +10,6 @@ mod keys;
 mod log;
 mod log_file;
 mod lookup;
-mod orphans;
 mod pool_manager;
 mod private;
 mod registry;

@@ -24,13 +24,15 @@ use crate::caches::Classes;
 use crate::contract::provider::Provider;
 use crate::contract::strategy::Strategy;
 use crate::contract::stream::Fence;
-use crate::error::{Error, ErrorKind};
+use crate::error::Error;
 use crate::map::{AddressMap, Identity, Tag};
 use crate::order::StreamHandle;
 use crate::pool::{Blueprint, Pool, Request, Scope, Stats};
+use crate::state::{Life, Operation};
 
 /// The user's mapping, given the manager's largest pooled size.
-pub(super) type Mapping<K> = Box<dyn Fn(&K, &Settings) -> Result<Blueprint, Error> + Send + Sync>;
+pub(super) type KeyMapping<K> =
+    Box<dyn Fn(&K, &Settings) -> Result<Blueprint, Error> + Send + Sync>;
 
 /// What can be a manager's key: any type with these traits.
 pub trait Key: Hash + Eq + Clone + Send + Sync + 'static {}
@@ -74,7 +76,7 @@ struct Inner<K, S, P> {
     id: NonZero<u64>,
     registry: Registry,
     family: Family,
-    mapping: Mapping<K>,
+    mapping: KeyMapping<K>,
     log: Option<Arc<Log>>,
     types: PhantomData<fn() -> (S, P)>,
 }
@@ -97,7 +99,7 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
         Classes::step_of(size, align)?;
         self.inner
             .keys
-            .peek_at_last(key, |handle| handle.pool().caches.allocate_at_once(size, align))
+            .peek_at_last(key, |handle| handle.pool().allocate_cached(size, align))
             .map(Block)
     }
 
@@ -105,12 +107,12 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
     fn allocate_uncached(&self, key: &K, size: usize, align: usize) -> Result<Block, Error> {
         let ready = self.inner.keys.peek(key, |handle| {
             let pool = handle.pool();
-            let cached = pool.caches.allocate_at_once(size, align).map(Ok);
-            cached.or_else(|| pool.allocate_ready(size, align).transpose())
+            let cached = pool.allocate_cached(size, align).map(Ok);
+            cached.or_else(|| pool.allocate_ready(size, align, None).transpose())
         });
         ready
             .unwrap_or_else(|| {
-                self.sub_pool(key)?.pool().allocate_slowly(&Request { size, align, stream: None })
+                self.sub_pool(key)?.lease.allocate_slowly(Request { size, align, stream: None })
             })
             .map(Block)
     }
@@ -136,12 +138,11 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
         stream: &StreamHandle,
     ) -> Result<NonNull<u8>, Error> {
         let ready = |handle: &SubPoolHandle| {
-            handle.pool().allocate_ready_on(size, align, &stream.timeline).transpose()
+            handle.pool().allocate_ready(size, align, Some(&stream.timeline)).transpose()
         };
-        match self.inner.keys.peek(key, ready) {
-            Some(block) => block.map(|block| block.ptr()),
-            None => self.sub_pool(key)?.allocate_async(size, align, stream),
-        }
+        let request = Request { size, align, stream: Some(&stream.timeline) };
+        let slowly = || self.sub_pool(key)?.lease.allocate_slowly(request);
+        self.inner.keys.peek(key, ready).unwrap_or_else(slowly).map(|block| block.ptr())
     }
 
     /// A handle to the sub-pool of `key`, which is made if need be.
@@ -152,7 +153,7 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
 
     fn make_sub_pool(&self, key: &Arc<K>) -> Result<SubPoolHandle, Error> {
         let Inner { id, family, mapping, .. } = &*self.inner;
-        family.budget.check_open()?;
+        family.check_open()?;
         let blueprint = mapping(key, &family.budget.settings)?;
         let identity = Identity {
             key: key.clone(),
@@ -169,10 +170,10 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
     fn add_pool(&self, blueprint: Blueprint, identity: Identity) -> Result<SubPoolHandle, Error> {
         let Inner { registry, family, log, .. } = &*self.inner;
         let log = log.as_ref().map(|log| log.open(&blueprint));
-        let pool = (registry.add_pool(blueprint, log.clone(), identity, family.budget.clone()))
+        let pool = (registry.add_pool(blueprint, log.clone(), identity, family))
             .inspect_err(|_| log.iter().for_each(|log| log.retired(Stats::default())))?;
-        family.enrol(&pool);
-        Ok(SubPoolHandle::new(pool))
+        let handle = SubPoolHandle::new(pool);
+        family.enrol(&handle.lease.pool).map(|()| handle)
     }
 
     /// A new private pool, which has the provider of `key` and counts towards this manager.
@@ -183,12 +184,12 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
     /// A new private pool that differs from the sub-pool of `key` as `config` says.
     pub fn private_pool_with(&self, key: &K, config: PrivateConfig) -> Result<PrivatePool, Error> {
         let parent = self.sub_pool(key)?;
-        self.inner.family.budget.check_open()?;
+        let permit = parent.pool().state.admit(Operation::AddPrivatePool)?;
         let blueprint = config.apply(&parent.pool().blueprint)?;
         let (memory_type, device) =
             (blueprint.capabilities.memory_type(), blueprint.capabilities.device());
         let identity = Identity { tag: None, memory_type, device, ..parent.pool().identity() };
-        Ok(PrivatePool::new(self.add_pool(blueprint, identity)?, parent))
+        Ok(PrivatePool::new(self.add_pool(blueprint, identity)?, parent, permit))
     }
 
     /// The sub-pool of `key` as a Rust allocator. Refused as
@@ -200,18 +201,13 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
     /// Retires the sub-pool of `key`, as when a context goes away, and returns whether there was one.
     ///
     /// Its idle memory goes now. Live blocks and handles stay valid, and its provider is dropped
-    /// after the last of them. Using the key again runs the mapping again. A key that has a
-    /// [`PrivatePool`] is refused, as the routes to that would be lost.
+    /// after the last of them. Using the key again runs the mapping again. A key is refused while it
+    /// has a [`PrivatePool`], whose routes would be lost, and while it is asleep.
     pub fn remove(&self, key: &K) -> Result<bool, Error> {
-        let has_private =
-            |handle: SubPoolHandle| Arc::strong_count(&handle.pool().private_pools) > 1;
-        if self.inner.keys.get(key).is_some_and(has_private) {
-            return Err(Error::new(
-                ErrorKind::Unsupported,
-                "cannot remove a key that has a private pool",
-            ));
-        }
-        self.inner.keys.remove(key).map_or(Ok(false), |handle| handle.pool().trim(0).map(|()| true))
+        let admit = |handle: &SubPoolHandle| handle.pool().state.admit(Operation::Remove).map(drop);
+        let removed = self.inner.keys.remove(key, admit);
+        let removed = removed.map_err(|error| error.context("cannot remove the key"))?;
+        removed.map_or(Ok(false), |handle| handle.pool().trim(0).map(|()| true))
     }
 
     /// The counters of the sub-pool of `key`, if it has one.
@@ -227,12 +223,19 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
     /// Waits for pending frees, releases what is idle, and reports live blocks and errors.
     ///
     /// It is final: from then on, every clone and handle refuses to allocate. The live blocks stay
-    /// valid, and their memory goes back as they are freed.
+    /// valid, and their memory goes back as they are freed. A private pool keeps all its memory until it is
+    /// dropped, as a graph may still replay it.
     pub fn close(self) -> Report<K> {
-        let budget = &self.inner.family.budget;
-        budget.close();
-        let closing: Vec<_> = self.pools().iter().flat_map(|pool| pool.close()).collect();
-        let mut errors = [budget.take_unreported(), closing].concat();
+        let pools = self.inner.family.close();
+        let mut errors = Vec::new();
+        for pool in
+            pools.iter().filter(|pool| pool.state.advance(Life::Closed).is_ok()).collect::<Vec<_>>()
+        {
+            errors.extend(pool.wait_for_pending());
+            errors
+                .extend(if pool.backing.keeps_memory { pool.trim(0) } else { pool.retire() }.err());
+        }
+        let mut errors = [self.inner.family.budget.take_unreported(), errors].concat();
         errors.extend(self.flush_log().err());
         let leaks =
             self.snapshot().into_iter().flat_map(|SubPoolSnapshot { key, regions, .. }| {
@@ -249,7 +252,7 @@ impl<K, S, P> PoolManager<K, S, P> {
     pub(super) fn new(
         family: Family,
         registry: Registry,
-        mapping: Mapping<K>,
+        mapping: KeyMapping<K>,
         log: Option<Arc<Log>>,
     ) -> Self
     where
@@ -296,7 +299,8 @@ impl<K, S, P> PoolManager<K, S, P> {
     /// address has been handed out again.)
     #[inline]
     pub unsafe fn free(&self, ptr: NonNull<u8>) -> Result<(), Error> {
-        self.scope().free(ptr)
+        // SAFETY: the caller's promise.
+        unsafe { self.scope().free(ptr) }
     }
 
     /// Frees a block once the work now on `stream` is done. That stream can reuse it at once.
@@ -311,7 +315,8 @@ impl<K, S, P> PoolManager<K, S, P> {
     /// As for [`free`](Self::free), except that work on the block may still be queued, as long as
     /// `stream` is ordered after all of it.
     pub unsafe fn free_async(&self, ptr: NonNull<u8>, stream: &StreamHandle) -> Result<(), Error> {
-        self.scope().free_on(ptr, &stream.timeline)
+        // SAFETY: the caller's promise.
+        unsafe { self.scope().claim(ptr) }?.free_on(&stream.timeline)
     }
 
     /// Frees a block once all of `fences` have completed: for out-of-order queues, and blocks that
@@ -326,7 +331,9 @@ impl<K, S, P> PoolManager<K, S, P> {
         ptr: NonNull<u8>,
         fences: impl IntoIterator<Item = Box<dyn Fence>>,
     ) -> Result<(), Error> {
-        self.scope().free_after(ptr, fences.into_iter().collect())
+        let fences = fences.into_iter().collect();
+        // SAFETY: the caller's promise.
+        unsafe { self.scope().claim(ptr) }?.free_after(fences)
     }
 
     /// The id that lookup reports for this manager's blocks.
@@ -341,6 +348,12 @@ impl<K, S, P> PoolManager<K, S, P> {
 
     /// The counters over all keys, retired ones included.
     pub fn stats(&self) -> Stats {
+        self.pools().iter().for_each(|pool| pool.poll_users_fences());
+        self.stats_as_seen()
+    }
+
+    /// The same with no question to the device.
+    pub(super) fn stats_as_seen(&self) -> Stats {
         self.inner.family.stats()
     }
 
@@ -429,7 +442,7 @@ impl<K, S, P> PoolManager<K, S, P> {
 
     /// Makes no provider or fence call ever again, for a driver that is already unloaded.
     ///
-    /// Blocks can still be freed. The providers are never dropped, and neither are the sub-pools
+    /// It waits for the calls that other threads have begun. Blocks can still be freed. The providers are never dropped, and neither are the sub-pools
     /// that have frees pending. A [`StreamHandle`] calls its driver when dropped, so forget those.
     pub fn abandon(self) {
         self.inner.family.budget.abandon();

@@ -2,15 +2,18 @@
 
 use std::fmt;
 use std::num::NonZero;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::handle::SubPoolHandle;
+use crate::abilities::{Caller, Capture, Layout, Routing, layouts, private_blueprint, restore};
 use crate::contract::provider::Provider;
 use crate::error::{Error, ErrorKind};
-use crate::order::{StreamHandle, Timeline};
-use crate::pool::{Blueprint, Caller, Layout};
-use crate::sync::{model_is_failing, thread_id, unique_id};
+use crate::order::StreamHandle;
+use crate::pool::Blueprint;
+use crate::state::Permit;
+use crate::sync::{thread_id, unique_id};
 
 /// Memory that stays mapped where it is, and that no other pool gets, for as long as a graph may
 /// replay its addresses. From [`PoolManager::private_pool`](crate::PoolManager::private_pool).
@@ -33,18 +36,18 @@ use crate::sync::{model_is_failing, thread_id, unique_id};
 /// assert_eq!(manager.stats().reserved, 0);
 /// # Ok::<(), subpool::Error>(())
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct PrivatePool {
     own: SubPoolHandle,
     /// The sub-pool of its key, whose callers can be sent here.
     parent: SubPoolHandle,
     id: NonZero<u64>,
-    _keeps_key: Arc<()>,
+    _permit: Arc<Permit>,
 }
 
 impl PrivatePool {
-    pub(super) fn new(own: SubPoolHandle, parent: SubPoolHandle) -> Self {
-        Self { _keeps_key: parent.pool().private_pools.clone(), own, parent, id: unique_id() }
+    pub(super) fn new(own: SubPoolHandle, parent: SubPoolHandle, permit: Permit) -> Self {
+        Self { own, parent, id: unique_id(), _permit: Arc::new(permit) }
     }
 
     /// The pool as a sub-pool: to allocate in it directly, read its counters, or put it to sleep. A
@@ -68,24 +71,26 @@ impl PrivatePool {
     /// and drop the route after that has ended.
     ///
     /// Meanwhile no manager calls the stream, and frees on it stay pending for everyone else. No
-    /// sub-pool of this manager, or of its registry on this device, frees a region before the end.
+    /// sub-pool of this manager, or of its registry on this device, frees a region or falls asleep before
+    /// the end. The stream must exist until the route is dropped, even if its handle goes first.
     ///
     /// # Errors
     ///
     /// The stream is being captured already, or its fence for the work so far fails.
     pub fn capture(&self, stream: &StreamHandle) -> Result<Route, Error> {
-        self.parent.pool().begin_capture(&stream.timeline)?;
-        Ok(self.route(Caller::Stream(stream.timeline.id), Some(stream.timeline.clone())))
+        let capture = Capture::begin(&self.parent.lease.pool, &stream.timeline)?;
+        Ok(self.route(Caller::Stream(stream.timeline.id), Some(capture)))
     }
 
-    fn route(&self, caller: Caller, captured: Option<Arc<Timeline>>) -> Route {
-        self.parent.pool().add_route(caller, self.own.shared_pool());
-        Route { pool: self.clone(), caller, captured }
+    fn route(&self, caller: Caller, capture: Option<Capture>) -> Route {
+        // Only a forked child is refused, and its allocations say why.
+        let _routing = Routing::begin(&self.parent.lease, caller, &self.own.lease).ok();
+        Route { _routing, capture, _pool: self.clone() }
     }
 
     /// Which blocks are live now. It has none of their contents.
     pub fn checkpoint(&self) -> Checkpoint {
-        Checkpoint { pool: self.id, layout: self.own.pool().layouts().0 }
+        Checkpoint { pool: self.id, layout: layouts(self.own.pool()).0 }
     }
 
     /// Makes exactly the blocks of `checkpoint` live, at their old addresses.
@@ -106,12 +111,21 @@ impl PrivatePool {
                 "the checkpoint is another private pool's",
             ));
         }
-        self.own
-            .pool()
-            .restore(&checkpoint.layout)
-            .map(|(freed, allocated)| Restored { freed, allocated })
+        // SAFETY: the caller's promise, and the checkpoint is this pool's.
+        let (freed, allocated) = unsafe { restore(self.own.pool(), &checkpoint.layout) }?;
+        Ok(Restored { freed, allocated })
     }
 }
+
+impl fmt::Debug for PrivatePool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PrivatePool").field("sub_pool", &self.own).finish_non_exhaustive()
+    }
+}
+
+// A panic in a user's code never leaves a sub-pool's records half updated.
+impl UnwindSafe for PrivatePool {}
+impl RefUnwindSafe for PrivatePool {}
 
 /// The settings of [`PoolManager::private_pool_with`](crate::PoolManager::private_pool_with).
 #[derive(Clone, Default)]
@@ -146,7 +160,7 @@ impl PrivateConfig {
             }
             blueprint = Blueprint { provider, capabilities, ..blueprint };
         }
-        Ok(blueprint.private(!self.takes_regions))
+        Ok(private_blueprint(blueprint, !self.takes_regions))
     }
 }
 
@@ -162,27 +176,14 @@ impl fmt::Debug for PrivateConfig {
 /// the latest counts. While any exists, all allocations under that key take a slower path.
 #[must_use = "dropping a route ends it"]
 pub struct Route {
-    pool: PrivatePool,
-    caller: Caller,
-    captured: Option<Arc<Timeline>>,
-}
-
-impl Drop for Route {
-    fn drop(&mut self) {
-        if model_is_failing() {
-            return;
-        }
-        let parent = self.pool.parent.pool();
-        parent.remove_route(self.caller, self.pool.own.pool());
-        self.captured.iter().for_each(|stream| parent.end_capture(stream));
-    }
+    _routing: Option<Routing>,
+    capture: Option<Capture>,
+    _pool: PrivatePool,
 }
 
 impl fmt::Debug for Route {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Route")
-            .field("is_capture", &self.captured.is_some())
-            .finish_non_exhaustive()
+        f.debug_struct("Route").field("is_capture", &self.capture.is_some()).finish_non_exhaustive()
     }
 }
 

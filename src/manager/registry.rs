@@ -6,9 +6,9 @@ use std::sync::{Arc, Weak};
 
 use hashbrown::HashMap;
 
-use super::family::Roster;
+use super::family::{Family, Roster};
 use super::lookup::Lookup;
-use crate::backing::{Budget, Group};
+use crate::backing::{Commons, Group};
 use crate::contract::capabilities::DeviceId;
 use crate::contract::stream::Fence;
 use crate::error::Error;
@@ -59,10 +59,11 @@ impl Registry {
         blueprint: Blueprint,
         log: Option<Arc<dyn Observer>>,
         identity: Identity,
-        budget: Arc<Budget>,
+        family: &Family,
     ) -> Result<Arc<Pool>, Error> {
-        let device = self.group_of(identity.device);
-        let pool = Pool::new(blueprint, log, identity, budget, (self.map.clone(), device))?;
+        let groups = [family.group.clone(), self.group_of(identity.device)];
+        let commons = Commons { map: self.map.clone(), budget: family.budget.clone(), groups };
+        let pool = Pool::new(blueprint, log, identity, commons)?;
         self.members.pools.add(&pool);
         Ok(pool)
     }
@@ -104,7 +105,8 @@ impl Registry {
     /// As for [`PoolManager::free`](crate::PoolManager::free).
     #[inline]
     pub unsafe fn free(&self, ptr: NonNull<u8>) -> Result<(), Error> {
-        self.scope().free(ptr)
+        // SAFETY: the caller's promise.
+        unsafe { self.scope().free(ptr) }
     }
 
     /// Frees a block of any of the registry's managers in stream order.
@@ -113,7 +115,8 @@ impl Registry {
     ///
     /// As for [`PoolManager::free_async`](crate::PoolManager::free_async).
     pub unsafe fn free_async(&self, ptr: NonNull<u8>, stream: &StreamHandle) -> Result<(), Error> {
-        self.scope().free_on(ptr, &stream.timeline)
+        // SAFETY: the caller's promise.
+        unsafe { self.scope().claim(ptr) }?.free_on(&stream.timeline)
     }
 
     /// Frees a block of any of the registry's managers once all of `fences` have completed.
@@ -126,7 +129,9 @@ impl Registry {
         ptr: NonNull<u8>,
         fences: impl IntoIterator<Item = Box<dyn Fence>>,
     ) -> Result<(), Error> {
-        self.scope().free_after(ptr, fences.into_iter().collect())
+        let fences = fences.into_iter().collect();
+        // SAFETY: the caller's promise.
+        unsafe { self.scope().claim(ptr) }?.free_after(fences)
     }
 
     /// Frees a block of any of the registry's managers once the work now on each of `streams` is done.
@@ -139,7 +144,9 @@ impl Registry {
         ptr: NonNull<u8>,
         streams: impl IntoIterator<Item = &'a StreamHandle>,
     ) -> Result<(), Error> {
-        self.scope().free_after_streams(ptr, streams.into_iter().map(|stream| &stream.timeline))
+        let streams: Vec<_> = streams.into_iter().map(|stream| &stream.timeline).collect();
+        // SAFETY: the caller's promise.
+        unsafe { self.scope().claim(ptr) }?.free_after_streams(&streams)
     }
 
     /// [Maintains](crate::PoolManager::maintain) every manager. That includes those which were

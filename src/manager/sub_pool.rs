@@ -111,7 +111,6 @@ impl<S: Strategy, P: Provider> SubPool<S, P> {
             new_strategy,
             observer,
             chosen_largest,
-            is_private: false,
         })
     }
 }

@@ -1,11 +1,12 @@
 //! The map itself: its regions, its table and its records.
 
+use std::collections::BTreeMap;
 use std::num::NonZero;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::imports::{ImportedBlock, Imports};
 use super::label::{LabelRef, Labels, OwnedLabelSet};
-use super::ranges::RangeSet;
 use super::record::{BlockRef, BlockView, Claimed, SpanInfo, SpanRef};
 use super::store::RecordStore;
 use super::table::Table;
@@ -15,9 +16,14 @@ use crate::sync::Mutex;
 pub(crate) struct AddressMap {
     table: Table,
     pub(crate) records: RecordStore,
-    regions: Mutex<RangeSet>,
+    /// The last address of each region, by its first.
+    regions: Mutex<BTreeMap<usize, usize>>,
     pub(crate) imports: Imports,
     labels: Arc<Labels>,
+}
+
+fn overlaps(regions: &BTreeMap<usize, usize>, range: RangeInclusive<usize>) -> bool {
+    regions.range(..=range.end()).next_back().is_some_and(|(_, last)| last >= range.start())
 }
 
 impl AddressMap {
@@ -44,19 +50,21 @@ impl AddressMap {
         let Some(last) = base.checked_add(size - 1) else {
             return refuse("runs past the last address");
         };
-        if !self.regions.lock().insert(base, last) {
+        let mut regions = self.regions.lock();
+        if overlaps(&regions, base..=last) {
             return refuse(
                 "overlaps another in the registry (a nested pool needs its own registry)",
             );
         }
+        regions.insert(base, last);
         Ok(())
     }
 
     /// Removes a region whose spans are all closed.
     pub(crate) fn remove_region(&self, base: usize) {
         let mut regions = self.regions.lock();
-        if let Some(last) = regions.remove(base) {
-            self.table.prune(base..=last, |node| regions.overlaps(node));
+        if let Some(last) = regions.remove(&base) {
+            self.table.prune(base..=last, |node| overlaps(&regions, node));
         }
     }
 

@@ -3,7 +3,6 @@
 mod addresses;
 mod imports;
 mod label;
-mod ranges;
 mod record;
 mod recycler;
 mod store;

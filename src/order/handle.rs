@@ -3,10 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::origins::note_origin;
 use super::timeline::{Event, Timeline};
 use crate::contract::stream::{Fence, Stream};
 use crate::error::Error;
+use crate::sync::process::Maker;
 
 /// Names a registered stream. No id is ever used twice, even if the driver reuses the address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -40,13 +40,17 @@ impl StreamId {
 /// register an `Arc` of it.
 pub struct StreamHandle {
     pub(crate) timeline: Arc<Timeline>,
-    retired: bool,
+    /// `None` once it is retired.
+    maker: Option<Maker>,
 }
 
 impl StreamHandle {
     /// Registers a stream. Do it once for each: two handles count as two streams.
     pub fn register(stream: impl Stream) -> Self {
-        Self { timeline: Arc::new(Timeline::new(Some(Arc::new(stream)))), retired: false }
+        Self {
+            timeline: Arc::new(Timeline::new(Some(Arc::new(stream)))),
+            maker: Some(Maker::this_process()),
+        }
     }
 
     /// The stream's id.
@@ -56,9 +60,7 @@ impl StreamHandle {
 
     /// Records a fence, as for [`free_after`](crate::PoolManager::free_after).
     pub fn record(&self) -> Result<Box<dyn Fence>, Error> {
-        let fence = self.timeline.call(|stream| stream.record())?;
-        note_origin(&*fence, &self.timeline);
-        Ok(fence)
+        self.timeline.call(|stream| stream.record())
     }
 
     /// Blocks until the work so far is done, which completes the frees among it. Each sub-pool
@@ -70,15 +72,23 @@ impl StreamHandle {
 
     /// Records a last fence and drops the stream, without waiting for it. The driver's own handle
     /// may be destroyed afterwards; pending frees complete when that fence does.
+    ///
+    /// A [capture](crate::PrivatePool::capture) keeps its stream, so during one all this happens
+    /// when its route is dropped.
     pub fn retire(mut self) -> Result<(), Error> {
         self.retire_once()
     }
 
     fn retire_once(&mut self) -> Result<(), Error> {
-        if std::mem::replace(&mut self.retired, true) {
-            return Ok(());
+        match self.maker.take() {
+            None => Ok(()),
+            // Work that a forked child submitted would go to its parent's queue.
+            Some(maker) if maker.is_parent() => {
+                std::mem::forget(self.timeline.clone());
+                Ok(())
+            }
+            Some(_) => self.timeline.retire(),
         }
-        self.timeline.retire().and(self.timeline.announce(Event::Retired))
     }
 }
 

@@ -1,11 +1,9 @@
 //! Stream order: how far each stream has got, and which frees that covers.
 
 mod handle;
-mod origins;
 mod progress;
 mod timeline;
 
 pub use handle::{StreamHandle, StreamId};
-pub(crate) use origins::origin_of;
 pub(crate) use progress::{Progress, Watch};
 pub(crate) use timeline::{Event, Listener, Ticket, Tickets, Timeline, keep_latest};

@@ -61,13 +61,18 @@ impl Ticket {
 
     #[cfg(target_os = "linux")]
     /// A ticket that only [`Timeline::complete`] completes.
-    pub(crate) fn for_hold() -> Self {
+    pub(crate) fn by_hand() -> Self {
         Self { timeline: Arc::new(Timeline::new(None)), epoch: 1 }
     }
 
-    /// A ticket that the next fence on `timeline` completes.
-    pub(crate) fn for_work_so_far(timeline: &Arc<Timeline>) -> Self {
-        Self { timeline: timeline.clone(), epoch: timeline.open.load(Acquire) }
+    /// The part of the ticket that waiting could see complete. That is all of it, unless its stream is
+    /// being captured.
+    pub(crate) fn within_reach(self) -> Option<Self> {
+        let fenced = self.timeline.state.lock().capture.as_ref().map(|capture| capture.fenced);
+        match fenced.filter(|&fenced| fenced < self.epoch) {
+            Some(epoch) => Some(Self { epoch, ..self }).filter(|part| !part.is_complete()),
+            None => Some(self),
+        }
     }
 
     #[inline]
@@ -133,15 +138,23 @@ struct State {
     stream: Option<Arc<dyn Stream>>,
     /// Calls into the stream that are in progress.
     calls: usize,
-    /// Work goes into a graph, so the stream must not be called.
-    is_capturing: bool,
+    capture: Option<Capture>,
     /// Not yet seen complete, by rising epoch.
     fences: VecDeque<Recorded>,
     failure: Option<Error>,
     /// The latest first.
     awaited: VecDeque<Wait>,
-    listeners: VecDeque<Weak<dyn Listener>>,
+    /// For each kind of [`Event`].
+    listeners: [VecDeque<Weak<dyn Listener>>; 2],
     watches: Vec<Weak<Watch>>,
+}
+
+/// Work goes into a graph, so the stream must not be called.
+struct Capture {
+    /// The epoch of the fence before it. No later one can complete meanwhile.
+    fenced: u64,
+    /// Whether the stream is to be retired at the end.
+    must_retire: bool,
 }
 
 /// A wait on the device for an epoch of another timeline.
@@ -175,7 +188,7 @@ impl Timeline {
     fn fence_now(&self) -> u64 {
         // Nobody else may ever poll, so this is what keeps the queue of fences short.
         while self.oldest().is_some_and(|oldest| self.query(&oldest)) {}
-        if self.state.lock().is_capturing {
+        if self.state.lock().capture.is_some() {
             // The end of the capture records the fence.
             return self.open.load(Acquire);
         }
@@ -282,15 +295,20 @@ impl Timeline {
         !ticket.timeline.failed.load(Acquire) && self.state.lock().awaited.iter().any(covers)
     }
 
-    /// Records a last fence and lets go of the stream. No call into it outlasts this one.
+    /// Records a last fence and lets go of the stream, now or at the end of its capture. No call into
+    /// it outlasts that.
     pub(crate) fn retire(&self) -> Result<(), Error> {
+        if let Some(capture) = &mut self.state.lock().capture {
+            capture.must_retire = true;
+            return Ok(());
+        }
         if !self.eager
             && let Err(error) = self.record()
         {
             self.fail(error);
         }
         self.let_go();
-        self.health()
+        self.health().and(self.announce(Event::Retired))
     }
 
     fn let_go(&self) {
@@ -306,26 +324,29 @@ impl Timeline {
     /// Makes no call into the stream from the time that this returns, until [`Self::end_capture`].
     pub(crate) fn begin_capture(&self) -> Result<(), Error> {
         // So that the frees so far can complete meanwhile.
-        self.record()?;
+        let fenced = self.record()?.epoch;
         let mut state = self.state.lock();
-        if std::mem::replace(&mut state.is_capturing, true) {
+        if state.capture.is_some() {
             return Err(Error::new(ErrorKind::Unsupported, "the stream is being captured"));
         }
+        state.capture = Some(Capture { fenced, must_retire: false });
         while state.calls > 0 {
             state = self.no_calls.wait(state);
         }
         Ok(())
     }
 
-    pub(crate) fn end_capture(&self) {
-        self.state.lock().is_capturing = false;
+    pub(crate) fn end_capture(&self) -> Result<(), Error> {
+        let capture = self.state.lock().capture.take();
         if self.eager {
             self.fence_now();
         }
+        if capture.is_some_and(|capture| capture.must_retire) { self.retire() } else { Ok(()) }
     }
 
-    pub(crate) fn add_listener(&self, listener: Weak<dyn Listener>) {
-        push_pruning(&mut self.state.lock().listeners, listener, |other| other.strong_count() > 0);
+    pub(crate) fn add_listener(&self, event: Event, listener: Weak<dyn Listener>) {
+        let listeners = &mut self.state.lock().listeners[event as usize];
+        push_pruning(listeners, listener, |other| other.strong_count() > 0);
     }
 
     /// Tells `watch` of the progress so far and from now on, unless it is being told already.
@@ -349,7 +370,7 @@ impl Timeline {
 
     /// Tells every listener, and returns the first error.
     pub(crate) fn announce(&self, event: Event) -> Result<(), Error> {
-        let listeners = self.state.lock().listeners.clone();
+        let listeners = self.state.lock().listeners[event as usize].clone();
         let alive = listeners.iter().filter_map(Weak::upgrade);
         alive.map(|listener| listener.notify(self, event)).fold(Ok(()), Result::and)
     }
@@ -363,7 +384,7 @@ impl Timeline {
             let mut state = self.state.lock();
             let retired = || Error::new(ErrorKind::Unsupported, "the stream is retired");
             let stream = state.stream.clone().ok_or_else(retired)?;
-            if state.is_capturing {
+            if state.capture.is_some() {
                 return Err(Error::new(ErrorKind::Unsupported, "the stream is being captured"));
             }
             state.calls += 1;

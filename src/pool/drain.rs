@@ -1,24 +1,24 @@
-//! The drain, which takes idle memory down through the owners, and those who ask for it.
+//! The drain, which takes idle memory down through the owners: a block to its slab, a span to its heap,
+//! and what a heap names to the provider.
 
 use std::sync::Arc;
 
 use hashbrown::HashMap;
 
-use super::observer::Call;
-use super::state::Pool;
-use crate::caches::{Cache, EmptySlabs};
+use super::owners::Pool;
+use crate::backing::{PageMapping, Release, Released, Transit};
+use crate::caches::{EmptySlabs, evict_if_only, return_to_slab};
 use crate::deferred::{Freed, Reach};
 use crate::error::Error;
-use crate::heaps::{Round, SharedHeap};
-use crate::map::SpanRef;
-use crate::order::{Event, Listener, Ticket, Timeline};
-use crate::sync::thread::ThreadExit;
+use crate::heaps::{HeapRef, Heaps, Named, Round};
+use crate::map::{BlockRef, SpanRef};
+use crate::order::{Tickets, Timeline};
 
 /// How hard a drain looks for memory to bring to the heaps.
 #[derive(Clone, Copy)]
-pub(super) enum Depth<'a> {
+pub(crate) enum Depth<'a> {
     /// What is near at hand for a request on this stream, at a cost that is small beside growing.
-    Glance(Option<&'a Timeline>),
+    Nearby(Option<&'a Timeline>),
     /// What has been freed on this stream, and every thread's cache.
     Stream(&'a Timeline),
     /// Every stream and every cache.
@@ -27,201 +27,211 @@ pub(super) enum Depth<'a> {
     Shortage,
 }
 
-impl Pool {
-    /// Brings idle memory to the heaps, and releases what `round` asks for.
-    pub(super) fn drain(&self, depth: Depth<'_>, round: Round<'_>) -> Result<(), Error> {
-        self.gather(depth).and(self.reclaim(round))
+/// The only way to move memory between owners. So requests that are short always know of memory that
+/// is on its way, and hear when it has arrived.
+///
+/// It goes on after a failure. [`Self::finish`] returns the first, and a drop keeps it for `close`.
+pub(crate) struct Drain<'a> {
+    /// The caller has a handle or an `Arc`.
+    pool: &'a Pool,
+    transit: Transit,
+    error: Option<Error>,
+}
+
+impl<'a> Drain<'a> {
+    #[inline]
+    pub(crate) fn new(pool: &'a Pool) -> Self {
+        let mut transit = pool.backing.begin_transit();
+        transit.is_empty = true;
+        Self::resume(pool, transit)
     }
 
-    /// The first half of a drain.
-    pub(super) fn gather(&self, depth: Depth<'_>) -> Result<(), Error> {
-        let busy = self.backing.busy();
+    /// Goes on with memory that has left its owner already.
+    #[inline]
+    pub(super) fn resume(pool: &'a Pool, transit: Transit) -> Self {
+        Self { pool, transit, error: None }
+    }
+
+    #[inline]
+    pub(crate) fn finish(mut self) -> Result<(), Error> {
+        self.error.take().map_or(Ok(()), Err)
+    }
+
+    /// Says that memory has changed hands, in some other way than by the calls below.
+    #[inline]
+    pub(crate) fn note_change(&mut self) {
+        self.transit.is_empty = false;
+    }
+
+    fn note(&mut self, error: Option<Error>) {
+        self.error = self.error.take().or(error);
+    }
+
+    /// Brings idle memory to the heaps.
+    pub(crate) fn gather(&mut self, depth: Depth<'_>) -> &mut Self {
+        let pool = self.pool;
         let reach = match depth {
-            Depth::Glance(stream) => Reach::Glance(stream),
+            Depth::Nearby(stream) => Reach::Nearby(stream),
             Depth::Stream(stream) => Reach::Stream(stream),
             Depth::All | Depth::Shortage => Reach::All,
         };
         if matches!(reach, Reach::All) {
-            self.heaps.tickets().iter().for_each(|ticket| _ = self.budget().poll(ticket));
+            pool.heaps.tickets().iter().for_each(|ticket| _ = pool.budget().poll(ticket));
         }
-        let (blocks, lanes) = self.deferred.take_complete(reach);
-        let mut result =
-            blocks.iter().map(|&block| self.return_block(block)).fold(Ok(()), Result::and);
+        let lanes = self.return_complete(reach);
         let mut empty = match depth {
-            Depth::Glance(_) => self.caches.drain_own(),
-            _ => self.caches.drain(),
+            Depth::Nearby(_) => pool.caches.drain_own(),
+            _ => pool.caches.drain(),
         };
-        let mut has_found = !blocks.is_empty();
-        if let Depth::Glance(_) | Depth::Shortage = depth {
+        if let Depth::Nearby(_) | Depth::Shortage = depth {
             for lane in lanes {
-                has_found |= self.coalesce(lane, matches!(depth, Depth::Shortage), &mut empty);
+                self.coalesce(lane, matches!(depth, Depth::Shortage), &mut empty);
             }
         }
-        has_found |= !empty.is_empty();
-        result = result.and(self.return_slabs(empty));
-        if self.backing.has_leftovers() {
-            let (all, may_poll) = (matches!(reach, Reach::All), !matches!(depth, Depth::Stream(_)));
-            let released = self.backing.release_leftovers(all, may_poll);
-            has_found |= released.has_gone;
-            result = result.and(self.end_release(released));
-        }
-        if has_found {
-            busy.announce();
-        }
-        result
+        self.return_slabs(empty);
+        self.release_again(matches!(reach, Reach::All), !matches!(depth, Depth::Stream(_)));
+        self
     }
 
-    /// The second half of a drain.
-    pub(super) fn reclaim(&self, mut round: Round<'_>) -> Result<(), Error> {
-        let results = self.heaps.iter().map(|heap| self.reclaim_from(heap, &mut round).map(drop));
-        results.fold(Ok(()), Result::and)
+    /// Releases what `round` asks for, from every heap.
+    pub(crate) fn reclaim(&mut self, mut round: Round<'_>) -> &mut Self {
+        let pool = self.pool;
+        pool.heaps.iter().for_each(|heap| drop(self.reclaim_from(heap, &mut round)));
+        self
     }
 
     /// Runs `round` on one heap, and returns the pending frees that were in its way.
-    pub(super) fn reclaim_from(
-        &self,
-        heap: &SharedHeap,
-        round: &mut Round<'_>,
-    ) -> Result<Vec<Ticket>, Error> {
-        let mut heap = heap.lock();
-        let mut named = heap.reclaim(*round);
+    pub(super) fn reclaim_from(&mut self, heap: HeapRef<'_>, round: &mut Round<'_>) -> Tickets {
+        let Named { releases, bytes, blockers, error, .. } = heap.reclaim(*round);
         if round.wanted != usize::MAX {
-            round.wanted = round.wanted.saturating_sub(named.bytes);
+            round.wanted = round.wanted.saturating_sub(bytes);
         }
-        let blockers = std::mem::take(&mut named.blockers).into_vec();
-        self.unlock_and_release(heap, named.boxed_unless_empty()).map(|()| blockers)
+        self.note(error);
+        if !releases.is_empty() {
+            self.release(releases);
+        }
+        blockers
+    }
+
+    /// Puts back the blocks whose frees have completed. Returns the lanes that it has looked at.
+    pub(super) fn return_complete(&mut self, reach: Reach<'_>) -> Vec<u64> {
+        let (blocks, lanes) = self.pool.deferred.take_complete(reach);
+        // SAFETY: their owner has just handed them over.
+        blocks.into_iter().for_each(|block| unsafe { self.return_block(block) });
+        lanes
+    }
+
+    /// # Safety
+    ///
+    /// The block is of this sub-pool, is the caller's, and is neither live nor counted as used.
+    pub(super) unsafe fn return_block(&mut self, block: BlockRef) {
+        if !block.span.is_slab() {
+            return self.return_span(block.span);
+        }
+        let mut empty = EmptySlabs::new();
+        // SAFETY: the caller's promise.
+        unsafe { return_to_slab(block, &mut empty) };
+        self.note_change();
+        self.return_slabs(empty);
+    }
+
+    pub(super) fn return_slabs(&mut self, slabs: EmptySlabs) {
+        slabs.into_iter().for_each(|slab| self.return_span(slab));
+    }
+
+    #[inline]
+    pub(super) fn return_span(&mut self, span: SpanRef) {
+        debug_assert!(std::ptr::addr_eq(span.pool(), self.pool), "a span goes to its own sub-pool");
+        self.note_change();
+        match Heaps::is_unpooled(span) {
+            true => self.release([self.pool.heaps.close_unpooled(span)]),
+            false => self.release_named(self.pool.heaps.at(span.heap()).free(span)),
+        }
     }
 
     /// Gives back to the heaps the slabs whose every block is free or in this lane, so that its
-    /// stream can use that memory for other sizes. Returns whether there were any. Unless `always`,
-    /// it leaves those of other streams' heaps, where they would only be in the way.
-    fn coalesce(&self, lane: u64, always: bool, empty: &mut EmptySlabs) -> bool {
-        let Some((mut blocks, stream, home)) = self.deferred.take_stacked(lane, always) else {
-            return false;
+    /// stream can use that memory for other sizes. Unless `always`, it leaves those of other streams'
+    /// heaps, where they would only be in the way.
+    fn coalesce(&mut self, lane: u64, always: bool, empty: &mut EmptySlabs) {
+        let Some((mut blocks, stream, home)) = self.pool.deferred.take_stacked(lane, always) else {
+            return;
         };
         let mut by_slab: HashMap<SpanRef, Vec<Freed>> = HashMap::new();
         blocks.iter().for_each(|&freed| by_slab.entry(freed.0.span).or_default().push(freed));
         // In the order of the lane, so that the result does not depend on the hash.
         let mut returned = HashMap::new();
         blocks.retain(|(block, _)| {
-            let slab = block.span;
+            let (slab, own) = (block.span, &by_slab[&block.span]);
             !*returned.entry(slab).or_insert_with(|| {
-                (always || slab.heap() == home)
-                    && self.return_pending_slab(slab, &by_slab[&slab], &stream, empty)
+                // SAFETY: these blocks have just left their lane.
+                let is_out = (always || slab.heap() == home)
+                    && !Heaps::is_unpooled(slab)
+                    && unsafe { evict_if_only(slab, own.len(), empty) };
+                if is_out {
+                    self.return_pending_slab(slab, own, &stream);
+                }
+                is_out
             })
         });
-        self.deferred.lane(&stream).put_back(blocks);
-        returned.values().any(|&is_returned| is_returned)
+        self.pool.deferred.put_back(&stream, blocks);
     }
 
-    /// Gives `slab` back to its heap, if `blocks` are all of it that is out.
-    fn return_pending_slab(
-        &self,
-        slab: SpanRef,
-        blocks: &[Freed],
-        stream: &Arc<Timeline>,
-        empty: &mut EmptySlabs,
-    ) -> bool {
-        let mut owner = Cache::lock_owner(slab);
-        owner.collect(empty);
-        if !owner.evict_if_only(slab, blocks.len(), empty) {
-            return false;
+    fn return_pending_slab(&mut self, slab: SpanRef, blocks: &[Freed], stream: &Arc<Timeline>) {
+        let blocks = blocks.iter().map(|&(block, epoch)| (block.offset(), epoch));
+        self.note_change();
+        self.release_named(self.pool.heaps.at(slab.heap()).free_pending_slab(slab, stream, blocks));
+    }
+
+    #[inline]
+    pub(super) fn release_named(&mut self, named: Option<Box<Named>>) {
+        if let Some(named) = named {
+            let Named { releases, error, .. } = *named;
+            self.note(error);
+            self.release(releases);
         }
-        drop(owner);
-        let (mut heap, span) = (self.heaps.get(slab.heap()).lock(), slab.span());
-        for &(block, epoch) in blocks {
-            let start = span.offset + block.offset();
-            heap.mark_pending(span.region, start..start + slab.block_size(), stream, epoch);
+    }
+
+    /// Gives memory back to the provider.
+    #[inline]
+    pub(super) fn release(&mut self, releases: impl IntoIterator<Item = Release>) {
+        let mut released = Released::default();
+        releases.into_iter().for_each(|release| self.pool.backing.release(release, &mut released));
+        self.note_change();
+        self.end_release(released);
+    }
+
+    /// Offers the provider again what could not go back before.
+    pub(super) fn release_again(&mut self, all: bool, may_poll: bool) {
+        let mut released = Released::default();
+        self.pool.backing.release_again(all, may_poll, &mut released);
+        if released.has_gone {
+            self.note_change();
         }
-        let named = heap.free(slab);
-        self.budget().note(self.unlock_and_release(heap, named));
-        true
+        self.end_release(released);
     }
 
-    /// Tickets that cover every pending free, and every page that waits to leave its old address.
-    pub(super) fn open_tickets(&self) -> Vec<Ticket> {
-        if !self.deferred.is_used() {
-            return Vec::new();
-        }
-        let mut tickets =
-            [self.deferred.tickets(), self.heaps.tickets(), self.backing.tickets()].concat();
-        tickets.retain(|ticket| !ticket.is_complete());
-        tickets
+    /// Gives up the pages of a failed mapping that it did not get to map.
+    pub(super) fn discard_unmapped(&mut self, mapping: &mut PageMapping) {
+        let mut released = Released::default();
+        self.pool.backing.discard_unmapped(mapping, &mut released);
+        self.end_release(released);
     }
 
-    /// Releases what is idle, while the manager has more than `keep` bytes.
-    pub(crate) fn trim(&self, keep: usize) -> Result<(), Error> {
-        self.drain(Depth::All, Round::down_to(keep))
-    }
-
-    /// Releases what the strategy no longer keeps.
-    pub(crate) fn maintain(&self) -> Result<(), Error> {
-        let result = self.drain(Depth::All, Round::routine(self.budget()));
-        self.observers.tell(Call::Maintain);
-        result
-    }
-
-    /// Ends allocation. What is idle goes now, and the rest as it is freed.
-    fn shut(&self) -> Result<(), Error> {
-        self.begin_detour();
-        self.caches.retire();
-        self.heaps.retire();
-        self.trim(0)
-    }
-
-    /// Blocks until every pending free is complete, and returns the errors of those that fail.
-    pub(super) fn wait_for_pending(&self) -> Vec<Error> {
-        let mut tickets = self.open_tickets();
-        tickets.sort_by_key(|ticket| (ticket.timeline.id, std::cmp::Reverse(ticket.epoch)));
-        tickets.dedup_by_key(|ticket| ticket.timeline.id);
-        let wait =
-            |ticket: &Ticket| self.budget().call(|| ticket.timeline.wait(ticket.epoch))?.err();
-        tickets.iter().filter_map(wait).collect()
-    }
-
-    pub(crate) fn close(&self) -> Vec<Error> {
-        let mut errors = self.wait_for_pending();
-        errors.extend(self.shut().err());
-        errors
-    }
-
-    /// Shuts the sub-pool, as its last handle has gone.
-    pub(crate) fn retire(&self) {
-        self.budget().note(self.shut());
-        self.observers.retired(|| self.stats());
-        self.end_when_spent();
-    }
-}
-
-impl Listener for Pool {
-    fn notify(&self, stream: &Timeline, event: Event) -> Result<(), Error> {
-        let result = self.take_back_from(stream, event);
-        self.observers.tell(Call::Stream(stream, event));
-        result
-    }
-}
-
-impl Pool {
-    pub(super) fn take_back_from(&self, stream: &Timeline, event: Event) -> Result<(), Error> {
-        let budget = self.budget();
-        let is_over_threshold = budget.totals.reserved.now() as usize > budget.threshold();
-        if (event == Event::Synchronized && is_over_threshold) || self.is_shut() {
-            return self.drain(Depth::Stream(stream), Round::down_to(budget.threshold()));
-        }
-        let (blocks, _) = self.deferred.take_complete(Reach::Stream(stream));
-        let result = blocks.iter().map(|&block| self.return_block(block)).fold(Ok(()), Result::and);
-        // Only a cache limit releases memory below the threshold.
-        match budget.settings.cache_limit {
-            Some(_) => result.and(self.reclaim(Round::routine(budget))),
-            None => result,
+    /// Tells the heaps which addresses they have again.
+    fn end_release(&mut self, Released { places, error, .. }: Released) {
+        self.note(error);
+        for place in places {
+            self.release_named(self.pool.heaps.at(place.heap).end_unmapping(place));
         }
     }
 }
 
-impl ThreadExit for Pool {
-    fn on_thread_exit(&self, slot: usize) {
-        let busy = self.backing.busy();
-        self.budget().note(self.return_slabs(self.caches.detach(slot)));
-        busy.announce();
+impl Drop for Drain<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if !crate::sync::model_is_failing() {
+            self.pool.budget().note(self.error.take().map_or(Ok(()), Err));
+            self.pool.end_if_spent();
+        }
     }
 }

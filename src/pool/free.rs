@@ -1,149 +1,357 @@
-//! Freeing a claimed block with no stream: back to its slab or its heap.
+//! Freeing a block: at once, in stream order, or after fences.
 
+use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::state::Pool;
-use crate::caches::{Cache, EmptySlabs, Locked};
+use super::claim::{Claim, Scope, pool_of};
+use super::drain::{Depth, Drain};
+use super::observer::{After, Call};
+use super::owners::Pool;
+use crate::caches::{Aftermath, Cache, Freer};
+use crate::contract::stream::Fence;
+use crate::deferred::Reach;
 use crate::error::Error;
-use crate::heaps::Heaps;
+use crate::heaps::{FreedOnStream, Heaps, Named};
 use crate::map::{BlockRef, SpanRef};
-
-/// The sub-pool of a span in which the caller has claimed a block. It is valid until that block is
-/// put back and the lock under which that happened is released.
-#[inline]
-pub(super) fn pool_of<'a>(span: SpanRef) -> &'a Pool {
-    // SAFETY: the claimed block keeps its span open, and a sub-pool outlives its spans.
-    unsafe { &*span.pool().cast::<Pool>() }
-}
+use crate::order::{Ticket, Tickets, Timeline};
+use crate::state::Operation;
 
 /// What becomes of an error from releasing memory during a free.
-#[derive(Clone, Copy)]
-pub(super) enum Errors {
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Errors {
     Return,
-    /// There is no caller to tell, and afterwards the sub-pool may be gone.
-    ReportLater,
+    /// There is no caller to tell, so `close` reports it.
+    Keep,
+}
+
+impl Scope<'_> {
+    /// # Safety
+    ///
+    /// As for [`Self::claim`].
+    #[inline(always)]
+    pub(crate) unsafe fn free(self, ptr: NonNull<u8>) -> Result<(), Error> {
+        let address = ptr.addr().get();
+        let span = self.map.by_page(address);
+        // SAFETY: the caller's promise.
+        unsafe {
+            match Cache::free_at_once(span, || span.block_at(address, self.manager)) {
+                true => Ok(()),
+                false => self.claim_and_free(ptr, span),
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::claim`].
+    #[inline(never)]
+    unsafe fn claim_and_free(self, ptr: NonNull<u8>, by_page: SpanRef) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.map.claim_at_once(by_page, ptr.addr().get(), self.manager) {
+                Some(block) => free_plain(block, Errors::Return),
+                None => self.free_slowly(ptr),
+            }
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::claim`].
+    #[inline(never)]
+    unsafe fn free_slowly(self, ptr: NonNull<u8>) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        unsafe { self.claim(ptr) }?.free(Errors::Return)
+    }
+}
+
+/// Frees a block, and keeps any error for `close`.
+///
+/// # Safety
+///
+/// The caller owns it.
+#[inline(always)]
+pub(crate) unsafe fn drop_block(block: BlockRef) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if !Cache::free_at_once(block.span, || Some(block)) {
+            drop_slowly(block);
+        }
+    }
+}
+
+/// # Safety
+///
+/// As for [`drop_block`].
+#[inline(never)]
+unsafe fn drop_slowly(block: BlockRef) {
+    let _always_ok = match block.claim_own() {
+        // SAFETY: it has just been claimed.
+        true => unsafe { free_plain(block, Errors::Keep) },
+        false => drop_lent(block),
+    };
+}
+
+#[cold]
+fn drop_lent(block: BlockRef) -> Result<(), Error> {
+    let claimed = block.span.claim(block.ptr().addr().get(), None);
+    claimed.map_or(Ok(()), |claimed| Claim(claimed).free(Errors::Keep))
+}
+
+/// Frees a block that waits for nothing.
+///
+/// # Safety
+///
+/// The caller has claimed it.
+#[inline(always)]
+unsafe fn free_plain(block: BlockRef, errors: Errors) -> Result<(), Error> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if block.span.is_slab() {
+            free_in_slab(block, errors)
+        } else {
+            free_span(block.span, errors)
+        }
+    }
+}
+
+/// # Safety
+///
+/// As for [`free_plain`].
+#[inline(never)]
+unsafe fn free_in_slab(block: BlockRef, errors: Errors) -> Result<(), Error> {
+    // SAFETY: the claim lasts until the block is back, and an aftermath keeps the sub-pool alive.
+    let pool = unsafe { pool_of(block.span) };
+    let freer = match pool.state.frees_plainly() {
+        true => pool.caches.freer(),
+        false if announce_free(pool, block) => Freer::default(),
+        false => return Ok(()),
+    };
+    // SAFETY: the caller's promise, and the cache is of the block's own sub-pool.
+    let Some(aftermath) = (unsafe { freer.free(block) }) else { return Ok(()) };
+    finish_in_slab(pool.pin(), aftermath, errors)
+}
+
+#[inline(never)]
+#[allow(clippy::boxed_local, reason = "the box keeps the caller's frame small")]
+fn finish_in_slab(pool: Arc<Pool>, aftermath: Box<Aftermath>, errors: Errors) -> Result<(), Error> {
+    let Aftermath { mut empty, overfull, transit } = *aftermath;
+    let mut drain = Drain::resume(&pool, transit);
+    overfull.inspect(|&cache| pool.caches.collect(cache, &mut empty));
+    drain.return_slabs(empty);
+    errors.of(drain)
+}
+
+/// # Safety
+///
+/// As for [`free_plain`].
+#[inline(never)]
+unsafe fn free_span(span: SpanRef, errors: Errors) -> Result<(), Error> {
+    // SAFETY: the claim lasts until the block is back, and what is named keeps the sub-pool alive.
+    let pool = unsafe { pool_of(span) };
+    if !pool.state.frees_plainly() && !announce_free(pool, span.first_block()) {
+        return Ok(());
+    }
+    if Heaps::is_unpooled(span) {
+        return free_unpooled(pool.pin(), span, errors);
+    }
+    let Some(named) = pool.heaps.at(span.heap()).free_block(span) else { return Ok(()) };
+    release_named(pool.pin(), named, errors)
+}
+
+#[inline(never)]
+fn free_unpooled(pool: Arc<Pool>, span: SpanRef, errors: Errors) -> Result<(), Error> {
+    let mut drain = Drain::new(&pool);
+    pool.backing.account().add_used(-(span.block_size() as isize));
+    drain.return_span(span);
+    errors.of(drain)
+}
+
+#[cold]
+fn release_named(pool: Arc<Pool>, mut named: Box<Named>, errors: Errors) -> Result<(), Error> {
+    let transit = named.transit.take().unwrap_or_else(|| pool.backing.begin_transit());
+    let mut drain = Drain::resume(&pool, transit);
+    drain.release_named(Some(named));
+    errors.of(drain)
+}
+
+/// Tells the observers of a free with no stream. Returns whether the block is to go back: in a forked
+/// child it stays where it is.
+#[cold]
+fn announce_free(pool: &Pool, block: BlockRef) -> bool {
+    let may_free = pool.state.check(Operation::Drain).is_ok();
+    if may_free {
+        pool.observers.tell(Call::Free(block.ptr().addr().get(), None));
+    }
+    may_free
 }
 
 impl Errors {
-    /// Finishes a free with `release`, which may call the provider.
-    #[inline]
-    fn of(
-        self,
-        pool: Arc<Pool>,
-        release: impl FnOnce(&Pool) -> Result<(), Error>,
-    ) -> Result<(), Error> {
-        release(&pool).or_else(|error| match self {
-            Self::Return => Err(error),
-            Self::ReportLater => {
-                pool.budget().note::<()>(Err(error));
-                Ok(())
+    fn of(self, drain: Drain<'_>) -> Result<(), Error> {
+        if self == Self::Return { drain.finish() } else { Ok(()) }
+    }
+}
+
+impl Claim {
+    fn address(&self) -> usize {
+        self.0.block.ptr().addr().get()
+    }
+
+    /// Frees the block with no stream. One that was pending when it was handed out stays so.
+    fn free(self, errors: Errors) -> Result<(), Error> {
+        let block = self.0.block;
+        if !self.0.is_lent() {
+            // SAFETY: this is its claim.
+            return unsafe { free_plain(block, errors) };
+        }
+        let pool = self.pool().pin();
+        if !announce_free(&pool, block) {
+            return Ok(());
+        }
+        let guards = pool.deferred.take_guards(self.0);
+        if !guards.is_empty() {
+            return self.hold(&pool, guards, errors);
+        }
+        let mut drain = Drain::new(&pool);
+        self.count_unused();
+        match pool.deferred.loan_of(self.0) {
+            Some(Ticket { timeline, epoch }) => pool.deferred.put_off(&timeline, (block, epoch)),
+            // SAFETY: this is its claim.
+            None => unsafe { drain.return_block(block) },
+        }
+        errors.of(drain)
+    }
+
+    /// Frees the block after the work that `stream` has now.
+    #[inline(always)]
+    pub(crate) fn free_on(self, stream: &Arc<Timeline>) -> Result<(), Error> {
+        let pool = self.pool();
+        if !pool.state.frees_plainly() || pool.deferred.may_have_tickets(self.0, stream) {
+            return self.free_with_care_on(stream);
+        }
+        match self.put_off(stream, stream.epoch_now()) {
+            Ok(result) => result.and_then(|()| stream.health()),
+            Err(claim) => claim.free_with_care_on(stream),
+        }
+    }
+
+    /// Leaves a block that only `stream` can be using in its lane, or else with its heap. The claim
+    /// comes back if the stream has no lane.
+    #[inline(always)]
+    fn put_off(self, stream: &Arc<Timeline>, epoch: u64) -> Result<Result<(), Error>, Self> {
+        let (block, lane) = (self.0.block, self.pool().deferred.lane_of(stream));
+        if block.span.is_slab() || Heaps::is_unpooled(block.span) {
+            return if lane.take((block, epoch)) { Ok(Ok(())) } else { Err(self) };
+        }
+        // SAFETY: this is its claim.
+        lane.home().map(|_| unsafe { return_span_on(block.span, true, stream, epoch) }).ok_or(self)
+    }
+
+    /// For a stream that is new here, a free that is observed, or a block that others may be using.
+    #[cold]
+    fn free_with_care_on(self, stream: &Arc<Timeline>) -> Result<(), Error> {
+        let Some(pool) = self.admit([stream])? else { return Ok(()) };
+        pool.observers.tell(Call::Free(self.address(), Some(stream)));
+        let (epoch, mut tickets) = (stream.epoch_now(), pool.deferred.take_guards(self.0));
+        let loan = pool.deferred.loan_of(self.0);
+        let is_covered = loan.is_none_or(|loan| loan.is_covered_by(Some(stream), epoch));
+        match if tickets.is_empty() && is_covered { self.put_off(stream, epoch) } else { Err(self) }
+        {
+            Ok(result) => result.inspect(|()| pool.observers.tell(Call::Freed))?,
+            Err(claim) => {
+                tickets.push(Ticket { timeline: stream.clone(), epoch });
+                claim.hold(&pool, tickets, Errors::Return)?;
             }
-        })
-    }
-}
-
-/// Frees a block that the caller owns, and keeps any error for `close`.
-#[inline(always)]
-pub(crate) fn drop_block(block: BlockRef) {
-    if !Cache::free_at_once(block.span, || Some(block)) {
-        drop_slowly(block);
-    }
-}
-
-#[inline(never)]
-fn drop_slowly(block: BlockRef) {
-    if block.claim_own() {
-        let _always_ok = free_block(block, Errors::ReportLater);
-    } else {
-        drop_exported(block);
-    }
-}
-
-#[cold]
-fn drop_exported(block: BlockRef) {
-    if let Some(claimed) = block.span.claim(block.ptr().addr().get(), None) {
-        let pool = pool_of(block.span).pin();
-        pool.budget().note(pool.free_lent(claimed));
-    }
-}
-
-/// Frees a block that the caller has claimed.
-#[inline(always)]
-pub(super) fn free_block(block: BlockRef, errors: Errors) -> Result<(), Error> {
-    if block.span.is_slab() { free_in_slab(block, errors) } else { free_span(block.span, errors) }
-}
-
-/// Retiring a sub-pool takes each cache's lock, so it lives while one is held.
-#[inline(never)]
-fn free_in_slab(block: BlockRef, errors: Errors) -> Result<(), Error> {
-    let (slab, pool) = (block.span, pool_of(block.span));
-    if let Some(mut cache) = pool.caches.current().map(Cache::lock) {
-        if cache.owns(slab) {
-            cache.count_unused(slab);
-            return put_back(cache, block, errors);
         }
-        if !cache.is_direct() {
-            cache.count_unused(slab);
-            return cache
-                .send(block)
-                .map_or(Ok(()), |owner| collect_for(owner, pool.pin(), cache, errors));
+        stream.health()
+    }
+
+    /// Frees the block after all of `fences`.
+    pub(crate) fn free_after(self, fences: Vec<Box<dyn Fence>>) -> Result<(), Error> {
+        let Some(pool) = self.admit([])? else { return Ok(()) };
+        let tickets: Tickets = fences.into_iter().map(Ticket::for_fence).collect();
+        self.announce_after(tickets.iter().map(|ticket| After::Fence(ticket.timeline.clone())));
+        self.hold(&pool, tickets, Errors::Return)
+    }
+
+    /// Frees the block after the work that each of `streams` has now.
+    pub(crate) fn free_after_streams(self, streams: &[&Arc<Timeline>]) -> Result<(), Error> {
+        let Some(pool) = self.admit(streams.iter().copied())? else { return Ok(()) };
+        self.announce_after(streams.iter().map(|&stream| After::Stream(stream.clone())));
+        let ticket = |&stream: &&Arc<Timeline>| Ticket {
+            timeline: stream.clone(),
+            epoch: stream.epoch_now(),
+        };
+        self.hold(&pool, streams.iter().map(ticket).collect(), Errors::Return)
+    }
+
+    /// Gives each of `streams` a lane, or makes the block live again. `None` in a forked child.
+    fn admit<'s>(
+        &self,
+        streams: impl IntoIterator<Item = &'s Arc<Timeline>>,
+    ) -> Result<Option<Arc<Pool>>, Error> {
+        let pool = self.pool();
+        if pool.state.check(Operation::Drain).is_err() {
+            return Ok(None);
+        }
+        let admitted = streams.into_iter().try_for_each(|stream| pool.deferred.admit(stream));
+        admitted.map(|()| Some(pool.pin())).inspect_err(|_| self.0.undo())
+    }
+
+    fn announce_after(&self, after: impl Iterator<Item = After>) {
+        if self.pool().state.is_observed() {
+            self.pool().observers.tell(Call::FreeAfter(self.address(), &after.collect::<Vec<_>>()));
         }
     }
-    pool.observers.freed(block, None);
-    pool.caches.attach();
-    let mut owner = Cache::lock_owner(slab);
-    owner.count_unused(slab);
-    put_back(owner, block, errors)
-}
 
-#[inline]
-fn put_back(mut owner: Locked<'_>, block: BlockRef, errors: Errors) -> Result<(), Error> {
-    if owner.push(block) { slab_emptied(owner, block.span, errors) } else { Ok(()) }
-}
-
-#[inline(never)]
-fn slab_emptied(mut owner: Locked<'_>, slab: SpanRef, errors: Errors) -> Result<(), Error> {
-    let mut empty = EmptySlabs::new();
-    owner.on_empty(slab, &mut empty);
-    if empty.is_empty() {
-        return Ok(());
+    /// Puts off the block until `tickets`, and those that it has already, are complete. `pool` is its own.
+    fn hold(self, pool: &Pool, mut tickets: Tickets, errors: Errors) -> Result<(), Error> {
+        let mut drain = Drain::new(pool);
+        drain.return_complete(Reach::Due);
+        pool.observers.tell(Call::Freed);
+        tickets.extend(pool.deferred.take_guards(self.0));
+        tickets.extend(pool.deferred.loan_of(self.0));
+        self.count_unused();
+        if tickets.iter().all(Ticket::is_complete) {
+            // SAFETY: this is its claim.
+            unsafe { drain.return_block(self.0.block) };
+            return errors.of(drain);
+        }
+        // A guard that ends just now does not find the block, and none may come after it.
+        let guards = self.0.is_lent().then(|| tickets.clone());
+        pool.deferred.hold(self.0.block, tickets);
+        if guards.is_some_and(|tickets| tickets.iter().all(Ticket::is_complete)) {
+            drain.gather(Depth::All);
+        }
+        errors.of(drain)
     }
-    errors.of(pool_of(empty[0]).pin(), |pool| {
-        let busy = pool.backing.busy();
-        drop(owner);
-        let result = pool.return_slabs(empty);
-        busy.announce();
-        result
-    })
+
+    fn count_unused(&self) {
+        self.pool().backing.account().add_used(-(self.0.block.span.block_size() as isize));
+    }
 }
 
-#[cold]
-fn collect_for(
-    owner: *const Cache,
-    pool: Arc<Pool>,
-    own: Locked<'_>,
-    errors: Errors,
+/// Gives a single block back to its heap behind `epoch`.
+///
+/// # Safety
+///
+/// The block is not live, and is the caller's.
+#[inline(never)]
+pub(super) unsafe fn return_span_on(
+    record: SpanRef,
+    was_live: bool,
+    stream: &Arc<Timeline>,
+    epoch: u64,
 ) -> Result<(), Error> {
-    drop(own);
-    errors.of(pool, |pool| {
-        let (busy, mut empty) = (pool.backing.busy(), EmptySlabs::new());
-        // SAFETY: a cache lives as long as its sub-pool. It is no reference, as that may end here.
-        unsafe { &*owner }.lock().collect(&mut empty);
-        let result = pool.return_slabs(empty);
-        busy.announce();
-        result
-    })
-}
-
-#[inline(never)]
-fn free_span(span: SpanRef, errors: Errors) -> Result<(), Error> {
-    let pool = pool_of(span);
-    pool.observers.freed(span.block(0), None);
-    if Heaps::is_unpooled(span) {
-        pool.backing.account().add_used(-(span.block_size() as isize));
-        return errors.of(pool.pin(), |pool| pool.return_span(span));
+    // SAFETY: the caller has the block until it is back, and what is named keeps the sub-pool alive.
+    let pool = unsafe { pool_of(record) };
+    match pool.heaps.at(record.heap()).free_block_on(record, was_live, (stream, epoch)) {
+        FreedOnStream::Placed(None) => Ok(()),
+        FreedOnStream::Placed(Some(named)) => release_named(pool.pin(), named, Errors::Return),
+        FreedOnStream::Blocked(mut tickets) => {
+            tickets.push(Ticket { timeline: stream.clone(), epoch });
+            pool.pin().deferred.hold(record.first_block(), tickets);
+            Ok(())
+        }
     }
-    let mut heap = pool.heaps.get(span.heap()).lock();
-    let Some(named) = heap.park_or_free(span) else { return Ok(()) };
-    errors.of(pool.pin(), |pool| pool.unlock_and_release(heap, Some(named)))
 }

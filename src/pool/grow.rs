@@ -2,64 +2,83 @@
 
 use std::sync::Arc;
 
-use super::free::pool_of;
-use super::room::Room;
-use super::state::Pool;
-use crate::backing::{HeldRegion, Mapping, PageRun, Release, Released};
-use crate::contract::PAGE;
+use super::drain::Drain;
+use super::owners::Pool;
+use crate::backing::{PageMapping, PageRun, ProviderRegion, Release};
 use crate::contract::provider::RegionRequest;
 use crate::contract::span::{Growth, Span, SpanRequest};
 use crate::error::Error;
-use crate::heaps::{Found, Heaps, Need, Round};
-use crate::map::{BlockRef, SpanRef};
+use crate::heaps::{Found, Need, Round};
+use crate::map::SpanRef;
 use crate::order::{Ticket, Timeline};
+use crate::pressure::Pressure;
+use crate::state::{Operation, Permit};
 
-/// Who needs memory, and what they may do to get it.
-#[derive(Clone, Copy)]
+/// How often the heaps are asked for pages to move: first for those that need no question to the
+/// device, and then for those that its answers have freed.
+const SEARCHES_FOR_PAGES: usize = 3;
+
+/// The right to get memory for one span.
 pub(super) struct Grower<'a> {
-    pub(super) request: SpanRequest,
-    pub(super) stream: Option<&'a Arc<Timeline>>,
+    pool: &'a Pool,
+    request: SpanRequest,
+    stream: Option<&'a Arc<Timeline>>,
     /// Whether the stream may be made to wait for others, on the device.
-    pub(super) may_wait: bool,
-    pub(super) room: Option<&'a Room<'a>>,
+    may_wait: bool,
+    pressure: &'a Pressure<'a>,
+    drain: Drain<'a>,
+    _permit: Permit,
 }
 
-impl Pool {
+impl<'a> Grower<'a> {
+    pub(super) fn new(
+        pool: &'a Pool,
+        request: SpanRequest,
+        (stream, may_wait): (Option<&'a Arc<Timeline>>, bool),
+        pressure: &'a Pressure<'a>,
+    ) -> Result<Self, Error> {
+        let (_permit, mut drain) = (pool.state.admit(Operation::Grow)?, Drain::new(pool));
+        // A new region may serve others too. A request that is short tells them itself.
+        if !pressure.is_short() {
+            drain.note_change();
+        }
+        Ok(Self { pool, request, stream, may_wait, pressure, drain, _permit })
+    }
+
     /// Gets whatever a heap needs, until the span is open.
     #[inline]
-    pub(super) fn complete(&self, mut found: Found, grower: &Grower<'_>) -> Result<SpanRef, Error> {
+    pub(super) fn complete(&mut self, mut found: Found) -> Result<SpanRef, Error> {
+        let heaps = &self.pool.heaps;
         loop {
             found = match found {
                 Found::Span(span) => return Ok(span),
                 Found::Needs(heap, Need::Region(growth)) => {
-                    let add = |growth| self.add_region(heap, growth, grower);
-                    self.heaps.slot(heap).growing(growth, add)?
+                    heaps.growing(heap, growth, |growth| self.add_region(heap, growth))?
                 }
                 Found::Needs(heap, Need::Pages(span, mapping)) => {
-                    return self.map_under(heap, span, *mapping, grower);
+                    return self.map_under(heap, span, *mapping);
                 }
             }
         }
     }
 
-    fn add_region(&self, heap: usize, growth: Growth, grower: &Grower<'_>) -> Result<Found, Error> {
-        let Grower { request, room, .. } = *grower;
-        let size = if room.is_some() { growth.minimum } else { self.backing.region_size(growth) };
-        let mut round = Round::before_growth(size, self.budget());
-        let mut trade = || self.reclaim_from(self.heaps.get(heap), &mut round);
-        match trade() {
-            Ok(blockers) if self.pass_any(&blockers, None) => self.budget().note(trade()),
-            result => self.budget().note(result),
+    fn add_region(&mut self, heap: usize, growth: Growth) -> Result<Found, Error> {
+        let (Pool { heaps, backing, .. }, align) = (self.pool, self.request.align);
+        let size =
+            if self.pressure.is_short() { growth.minimum } else { backing.region_size(growth) };
+        let mut round = Round::before_growth(size, backing.budget());
+        let blockers = self.drain.reclaim_from(heaps.at(heap), &mut round);
+        if self.pass_any(&blockers, None) {
+            self.drain.reclaim_from(heaps.at(heap), &mut round);
         }
-        let addresses = || self.backing.get_addresses(growth.minimum, request.align);
-        let held = match growth.is_virtual.then(addresses).flatten() {
-            Some(held) => held,
-            None => {
-                self.get_region(self.backing.request_for(size, request.align), request.align, room)?
-            }
-        };
-        self.heaps.add_region(heap, held, request).map_err(|(error, release)| {
-            self.budget().note(self.release([*release], None));
+        let held =
+            match growth.is_virtual.then(|| backing.get_addresses(growth.minimum, align)).flatten()
+            {
+                Some(held) => held,
+                None => self.get_region(backing.request_for(size, align), growth.fills_any_size)?,
+            };
+        heaps.add_region(heap, held, self.request).map_err(|(error, release)| {
+            self.drain.release([*release]);
             error
         })
     }
@@ -67,53 +86,43 @@ impl Pool {
     #[inline]
     fn get_region(
         &self,
-        request: RegionRequest,
-        align: usize,
-        room: Option<&Room<'_>>,
-    ) -> Result<HeldRegion, Error> {
-        let needs = |error| (error, request.size());
-        self.with_room(room, |turn| self.backing.get_region(request, align, turn).map_err(needs))
+        region: RegionRequest,
+        may_be_larger: bool,
+    ) -> Result<ProviderRegion, Error> {
+        let (backing, terms) = (&self.pool.backing, (self.request.align, may_be_larger));
+        self.pressure.get(region.size(), false, |waiter| backing.get_region(region, terms, waiter))
     }
 
-    /// Opens a block in a region of its own, which no strategy knows of.
+    /// Opens a span of `size` in a region of its own, which no strategy knows of.
     #[inline]
-    pub(super) fn open_unpooled(
-        &self,
-        size: usize,
-        align: usize,
-        room: Option<&Room<'_>>,
-    ) -> Result<SpanRef, Error> {
-        let (size, region) = self.backing.request_alone(size, align);
-        Ok(self.heaps.open_unpooled(self.get_region(region, align, room)?, size))
+    pub(super) fn open_unpooled(&mut self, size: usize) -> Result<SpanRef, Error> {
+        let (size, region) = self.pool.backing.request_alone(size, self.request.align);
+        Ok(self.pool.heaps.open_unpooled(
+            self.get_region(region, true)?,
+            size,
+            self.request.block_size,
+        ))
     }
 
     /// Whether any of `tickets` has completed, or `waiter` now waits for it on the device.
     fn pass_any(&self, tickets: &[Ticket], waiter: Option<&Timeline>) -> bool {
-        tickets.iter().filter(|ticket| self.budget().pass(ticket, waiter)).count() > 0
+        tickets.iter().filter(|ticket| self.pool.budget().pass(ticket, waiter)).count() > 0
     }
 
     /// Puts pages under a span. The span is already taken, so making room cannot unmap the pages
     /// that it does have.
     fn map_under(
-        &self,
+        &mut self,
         index: usize,
         span: Span,
-        mut mapping: Mapping,
-        grower: &Grower<'_>,
+        mut mapping: PageMapping,
     ) -> Result<SpanRef, Error> {
-        let mapped = self.move_and_map(index, &mut mapping, grower);
-        let heap = self.heaps.get(index);
-        match mapped {
-            Ok(pending) => {
-                let mut heap = heap.lock();
-                let pending = pending.as_ref().map(|ticket| (&ticket.timeline, ticket.epoch));
-                heap.end_mapping(span.region, &mut mapping, pending);
-                Ok(heap.open(span, grower.request))
-            }
+        let heap = self.pool.heaps.at(index);
+        match self.move_and_map(index, &mut mapping) {
+            Ok(pending) => Ok(heap.open_mapped((span, self.request), &mut mapping, pending)),
             Err(error) => {
-                self.discard_unmapped(&mut mapping);
-                let named = heap.lock().abort_mapping(span, mapping);
-                self.budget().note(self.release(named.releases, named.error));
+                self.drain.discard_unmapped(&mut mapping);
+                self.drain.release_named(heap.abort_mapping(span, mapping));
                 Err(error)
             }
         }
@@ -122,111 +131,66 @@ impl Pool {
     /// Fills `mapping` with pages that move, and then with new ones. Returns the ticket until which
     /// a stream may be using the former.
     fn move_and_map(
-        &self,
+        &mut self,
         heap: usize,
-        mapping: &mut Mapping,
-        grower: &Grower<'_>,
+        mapping: &mut PageMapping,
     ) -> Result<Option<Ticket>, Error> {
-        let wanted = self.heaps.bytes_to_move(heap, grower.request, mapping.missing());
-        let runs = self.take_idle_pages(heap, wanted, grower);
+        let Pool { heaps, backing, .. } = self.pool;
+        let runs =
+            self.take_idle_pages(heap, heaps.bytes_to_move(heap, self.request, mapping.missing()));
         runs.iter().for_each(|run| mapping.add_moving(run));
-        let filled = self.with_room(grower.room, |turn| {
-            self.backing.fill(mapping, turn).map_err(|error| (error, mapping.missing()))
+        let filled = self.pressure.get(mapping.missing(), true, |waiter| {
+            backing.fill(mapping, waiter).map_err(|error| (error, mapping.missing()))
         });
         if let Err(error) = filled {
-            mapping.cancel_move(self.backing.page_size());
+            mapping.cancel_move(backing.page_size());
             for run in runs {
                 let place = run.place.expect("pages that move have a place");
-                self.heaps.get(place.heap).lock().restore_pages(place, run);
+                heaps.at(place.heap).restore_pages(place, run);
             }
             return Err(error);
         }
-        let stream = grower.stream.filter(|_| runs.iter().any(|run| run.is_pending));
+        let stream = self.stream.filter(|_| runs.iter().any(|run| run.is_pending));
         let ticket =
             stream.map(|stream| Ticket { timeline: stream.clone(), epoch: stream.epoch_now() });
         let leave = |run: PageRun| {
             let ticket = ticket.clone().filter(|_| run.is_pending);
             Release::Pages(run, ticket)
         };
-        let left = self.release(runs.into_iter().map(leave), None);
-        match self.backing.maps_twice() {
-            true => self.budget().note(left),
-            false => left?,
+        if !runs.is_empty() {
+            let mut leaving = Drain::new(self.pool);
+            leaving.release(runs.into_iter().map(leave));
+            // A page that can have only one address cannot come here unless it has left.
+            if !backing.maps_twice() {
+                leaving.finish()?;
+            }
         }
-        self.backing.map(mapping).map(|()| ticket)
+        backing.map(mapping).map(|()| ticket)
     }
 
     /// Takes up to `wanted` bytes of pages from the heaps, the one at `first` first.
-    fn take_idle_pages(
-        &self,
-        first: usize,
-        mut wanted: usize,
-        grower: &Grower<'_>,
-    ) -> Vec<PageRun> {
-        let stream = grower.stream.filter(|_| self.backing.may_move_pending_pages());
+    fn take_idle_pages(&self, first: usize, mut wanted: usize) -> Vec<PageRun> {
+        let Pool { heaps, backing, .. } = self.pool;
+        let stream = self.stream.filter(|_| backing.may_move_pending_pages());
         let stream = stream.map(|stream| &**stream);
         let mut runs = Vec::new();
-        // What needs no question to the device goes first.
-        for _ in 0..3 {
+        for _ in 0..SEARCHES_FOR_PAGES {
             let mut blockers = Vec::new();
-            let others = (0..self.heaps.iter().count()).filter(|&index| index != first);
+            let others = (0..heaps.iter().count()).filter(|&index| index != first);
             for index in std::iter::once(first).chain(others) {
                 if wanted == 0 {
                     return runs;
                 }
-                let named = self.heaps.get(index).lock().reclaim(Round::to_move(wanted, stream));
-                self.budget().note(named.error.map_or(Ok(()), Err));
+                let named = heaps.at(index).reclaim(Round::to_move(wanted, stream));
+                backing.budget().note(named.error.map_or(Ok(()), Err));
                 wanted -= named.bytes;
                 blockers.extend(named.blockers);
                 runs.extend(named.releases.into_iter().filter_map(Release::into_pages));
             }
-            if wanted == 0 || !self.pass_any(&blockers, stream.filter(|_| grower.may_wait)) {
+            if wanted == 0 || !self.pass_any(&blockers, stream.filter(|_| self.may_wait)) {
                 break;
             }
         }
         runs
-    }
-
-    fn discard_unmapped(&self, mapping: &mut Mapping) {
-        let mut released = Released::default();
-        self.backing.discard_unmapped(mapping, &mut released);
-        self.budget().note(self.end_release(released));
-    }
-
-    /// Makes the caller's block at least `size` bytes long without moving it, if it has a span to
-    /// itself and the strategy can. It may shrink. A block that a route took from a private pool stays
-    /// as it is.
-    pub(crate) fn resize(&self, BlockRef { span: record, .. }: BlockRef, size: usize) -> bool {
-        if !std::ptr::eq(pool_of(record), self)
-            || record.is_slab()
-            || Heaps::is_unpooled(record)
-            || self.observers.see_calls
-            || size > self.largest_pooled
-        {
-            return false;
-        }
-        let shared = self.heaps.get(record.heap());
-        let mut heap = shared.lock();
-        let Some(mut mapping) = heap.begin_resize(record, size.max(1).next_multiple_of(PAGE))
-        else {
-            return false;
-        };
-        if mapping.missing() > 0 {
-            let busy = self.backing.busy();
-            drop(heap);
-            let filled = self.backing.fill(&mut mapping, None);
-            if filled.and_then(|()| self.backing.map(&mut mapping)).is_err() {
-                self.discard_unmapped(&mut mapping);
-                let named = shared.lock().abort_resize(record, mapping);
-                self.budget().note(self.release(named.releases, named.error));
-                busy.announce();
-                return false;
-            }
-            heap = shared.lock();
-            heap.end_mapping(record.span().region, &mut mapping, None);
-        }
-        let named = heap.end_resize(record);
-        self.budget().note(self.unlock_and_release(heap, named));
-        true
     }
 }

@@ -2,33 +2,24 @@
 //! through the owners, and one drain takes idle memory the same way.
 
 mod allocate;
-mod attempt;
+mod claim;
 mod drain;
-#[cfg(target_os = "linux")]
-mod export;
 mod free;
 mod grow;
-mod inspect;
-mod layout;
 mod observer;
-mod ordered;
-mod recover;
-mod release;
+mod owners;
 mod request;
-mod room;
-mod routes;
-mod scope;
-mod sleep;
-mod state;
+mod resize;
+mod slow_path;
 mod stats;
+mod upkeep;
 
-#[cfg(target_os = "linux")]
-pub(crate) use export::Hold;
+pub(crate) use claim::Scope;
+pub(crate) use drain::{Depth, Drain};
 pub(crate) use free::drop_block;
-pub(crate) use layout::Layout;
 pub(crate) use observer::{After, Call, Observer};
+pub(crate) use owners::{Blueprint, Pool};
 pub(crate) use request::Request;
-pub(crate) use scope::Scope;
-pub(crate) use state::Caller;
-pub(crate) use state::{Blueprint, Pool};
+pub(crate) use slow_path::SlowPath;
+pub(crate) use stats::Holdings;
 pub use stats::{Idle, Stats};

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use super::request::Request;
 use super::stats::Stats;
-use crate::map::BlockRef;
 use crate::order::{Event, Timeline};
 
 /// Something that a sub-pool was asked to do.
@@ -21,10 +20,12 @@ pub(crate) enum Call<'a> {
     Maintain,
 }
 
-/// What a free waits for: the work on a stream, or a fence, whose stream may be known.
-pub(crate) struct After {
-    pub(crate) stream: Option<Arc<Timeline>>,
-    pub(crate) fence: Option<Arc<Timeline>>,
+/// What a free waits for.
+pub(crate) enum After {
+    /// The work on a stream.
+    Stream(Arc<Timeline>),
+    /// A fence of the user's.
+    Fence(Arc<Timeline>),
 }
 
 /// Watches one sub-pool. It is called with no pool lock held.
@@ -38,49 +39,29 @@ pub(crate) trait Observer: Send + Sync {
 }
 
 pub(super) struct Observers {
-    list: Vec<Arc<dyn Observer>>,
-    /// Every call must take a slow path, where they see it.
-    pub(super) see_calls: bool,
+    all: Vec<Arc<dyn Observer>>,
+    /// Those that see each call.
+    of_calls: Vec<Arc<dyn Observer>>,
 }
 
 impl Observers {
-    pub(super) fn new(list: Vec<Arc<dyn Observer>>) -> Self {
-        Self { see_calls: list.iter().any(|observer| observer.sees_calls()), list }
+    pub(super) fn new(all: Vec<Arc<dyn Observer>>) -> Self {
+        Self {
+            of_calls: all.iter().filter(|observer| observer.sees_calls()).cloned().collect(),
+            all,
+        }
+    }
+
+    pub(super) fn see_calls(&self) -> bool {
+        !self.of_calls.is_empty()
     }
 
     #[inline]
-    pub(super) fn allocated(&self, request: &Request<'_>, block: Option<BlockRef>) {
-        if self.see_calls {
-            self.tell(Call::Allocate(*request, block.map(|block| block.ptr().addr().get())));
-        }
-    }
-
-    #[inline]
-    pub(super) fn freed(&self, block: BlockRef, stream: Option<&Timeline>) {
-        if self.see_calls {
-            self.tell(Call::Free(block.ptr().addr().get(), stream));
-        }
-    }
-
-    pub(super) fn freed_after(&self, block: BlockRef, after: impl Iterator<Item = After>) {
-        if self.see_calls {
-            self.tell(Call::FreeAfter(block.ptr().addr().get(), &after.collect::<Vec<_>>()));
-        }
-    }
-
-    #[inline]
-    pub(super) fn end_free(&self) {
-        if self.see_calls {
-            self.tell(Call::Freed);
-        }
+    pub(super) fn tell(&self, call: Call<'_>) {
+        self.of_calls.iter().for_each(|observer| observer.call(call));
     }
 
     pub(super) fn retired(&self, stats: impl Fn() -> Stats) {
-        self.list.iter().for_each(|observer| observer.retired(stats()));
-    }
-
-    #[cold]
-    pub(super) fn tell(&self, call: Call<'_>) {
-        self.list.iter().for_each(|observer| observer.call(call));
+        self.all.iter().for_each(|observer| observer.retired(stats()));
     }
 }

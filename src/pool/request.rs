@@ -16,20 +16,22 @@ pub(crate) struct Request<'a> {
     pub(crate) stream: Option<&'a Arc<Timeline>>,
 }
 
-/// Where a block comes from.
+/// What a block is cut from.
 #[derive(Clone, Copy)]
-pub(super) enum Route {
-    /// A slab of this class, which has this shape if it is a new one.
+pub(super) enum Shape {
+    /// A slab of this class, and the span to ask for if a new one is needed.
     Slab(Class, SpanRequest),
     /// A span of its own.
     Span,
+    /// Such a slab in a region of its own, where no whole page fits.
+    UnpooledSlab(Class, SpanRequest),
     /// A region of its own, that no strategy knows of.
     Unpooled,
 }
 
 impl<'a> Request<'a> {
     #[inline]
-    pub(super) fn timeline(&self) -> Option<&'a Timeline> {
+    pub(crate) fn timeline(&self) -> Option<&'a Timeline> {
         self.stream.map(|stream| &**stream)
     }
 

@@ -10,9 +10,9 @@ use hashbrown::HashMap;
 
 use super::handle::Handle;
 use super::wire::{BATCH, Message, Socket, kind, random_number};
+use crate::abilities::Exported;
 use crate::error::{Error, ErrorKind};
 use crate::manager::Registry;
-use crate::pool::Hold;
 use crate::sync::lock_std as lock;
 use crate::sync::process::without_signals;
 
@@ -31,7 +31,7 @@ struct Server {
 }
 
 struct Offer {
-    hold: Hold,
+    hold: Exported,
     /// The addresses of the pieces that the block touches.
     pieces: Range<usize>,
 }
@@ -99,7 +99,7 @@ impl Exporter {
     pub unsafe fn export(&self, registry: &Registry, ptr: NonNull<u8>) -> Result<Export, Error> {
         let offer = || {
             // SAFETY: the caller's promise.
-            let hold = unsafe { Hold::new(&registry.map, ptr) }?;
+            let hold = unsafe { Exported::new(&registry.map, ptr) }?;
             let pieces = hold.piece(0)?.addresses.start..hold.piece(usize::MAX)?.addresses.end;
             Ok(Arc::new(Offer { hold, pieces }))
         };

@@ -10,6 +10,7 @@ use hashbrown::HashMap;
 
 use super::handle::Handle;
 use super::wire::{BATCH, Message, Socket, has_timed_out, kind, lacks_descriptors};
+use crate::abilities::share;
 use crate::contract::sharing::Piece;
 use crate::error::{Error, ErrorKind};
 use crate::manager::SubPoolHandle;
@@ -158,7 +159,7 @@ impl Connection {
             None => {
                 let mut pieces = state.pieces(export, window.clone());
                 // SAFETY: the exporter keeps these pieces until it is told that the block is closed.
-                pool.share(|sharing| unsafe { sharing.import(window.len(), &mut pieces) })
+                share(pool, |sharing| unsafe { sharing.import(window.len(), &mut pieces) })
             }
         };
         let base = base.inspect_err(|_| _ = state.ask(kind::CLOSE, export, [0; 2]))?;
@@ -216,7 +217,7 @@ impl Imported {
             state.windows.remove(&self.window).expect("an open block has a window");
         state.windows.extend((blocks > 1).then(|| (self.window.clone(), (base, blocks - 1))));
         // SAFETY: that was the last block in it.
-        let unmap = || pool.share(|sharing| unsafe { sharing.close(base, self.window.len()) });
+        let unmap = || share(pool, |sharing| unsafe { sharing.close(base, self.window.len()) });
         let unmapped = if blocks == 1 && !pool.budget().is_abandoned() { unmap() } else { Ok(()) };
         // An exporter that has gone has no hold to end.
         let _ = state.ask(kind::CLOSE, self.export, [0; 2]);

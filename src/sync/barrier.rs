@@ -9,7 +9,6 @@ pub(super) use platform::{Barrier, is_available};
 mod platform {
     use std::sync::atomic::Ordering::{Relaxed, SeqCst};
     use std::sync::atomic::{AtomicBool, compiler_fence};
-    use std::time::Duration;
 
     const PRIVATE_EXPEDITED: libc::c_int = 1 << 3;
     const REGISTER_PRIVATE_EXPEDITED: libc::c_int = 1 << 4;
@@ -49,12 +48,48 @@ mod platform {
 
         pub(crate) fn heavy(&self) {
             if !membarrier(PRIVATE_EXPEDITED) {
-                // A sandbox has been switched on since. No store stays in a processor's buffer for
-                // this long, and no lock is biased again.
+                // A sandbox has been switched on since. No lock is biased again.
                 HAS_FAILED.store(true, Relaxed);
-                std::thread::sleep(Duration::from_millis(50));
+                if !visit_each_processor() {
+                    eprintln!("subpool: a sandbox forbids both membarrier and sched_setaffinity");
+                    std::process::abort();
+                }
             }
         }
+    }
+
+    /// Runs on each processor in turn. Every thread that was running has then been switched out, which
+    /// is a full fence. Returns whether the kernel allowed it.
+    #[cold]
+    fn visit_each_processor() -> bool {
+        // As many as Linux can be built for.
+        type Set = [u64; 8192 / 64];
+
+        let run_on = |set: &Set| {
+            // SAFETY: the call reads that many bytes.
+            unsafe { libc::sched_setaffinity(0, size_of::<Set>(), set.as_ptr().cast()) == 0 }
+        };
+        let allowed = || {
+            let mut set: Set = [0; 8192 / 64];
+            // SAFETY: the call writes at most that many bytes.
+            let status =
+                unsafe { libc::sched_getaffinity(0, size_of::<Set>(), set.as_mut_ptr().cast()) };
+            (status == 0).then_some(set)
+        };
+        let Some(own) = allowed() else { return false };
+        // Other threads may run where this one does not. The kernel leaves what the process may use.
+        let Some(all) = run_on(&[u64::MAX; 8192 / 64]).then(allowed).flatten() else {
+            return false;
+        };
+        for processor in
+            (0..8192).filter(|processor| all[processor / 64] >> (processor % 64) & 1 == 1)
+        {
+            let mut one: Set = [0; 8192 / 64];
+            one[processor / 64] = 1 << (processor % 64);
+            // If this fails, the processor has gone offline, and runs nothing.
+            run_on(&one);
+        }
+        run_on(&own)
     }
 }
 

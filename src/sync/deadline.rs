@@ -11,6 +11,11 @@ pub(crate) struct Deadline {
     round: u32,
 }
 
+/// Waits for other threads, for as long as it takes.
+pub(crate) fn wait_until(mut is_done: impl FnMut() -> bool) {
+    (0..=u32::MAX).chain(std::iter::repeat(u32::MAX)).take_while(|_| !is_done()).for_each(back_off);
+}
+
 impl Deadline {
     pub(crate) fn new(limit: Duration) -> Self {
         Self::since(Instant::now(), limit)

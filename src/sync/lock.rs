@@ -48,12 +48,7 @@ unsafe impl<T: Send, const KIND: usize> Sync for Lock<T, KIND> {}
 
 impl<T, const KIND: usize> Lock<T, KIND> {
     pub(crate) fn new(value: T) -> Self {
-        Self::with_bias(value, true)
-    }
-
-    /// Without `may_bias`, it is never biased.
-    pub(crate) fn with_bias(value: T, may_bias: bool) -> Self {
-        let needed = if may_bias { STREAKS.0 } else { usize::MAX };
+        let needed = STREAKS.0;
         // Here, so that no fast path is the first to ask.
         barrier::is_available();
         Self {
@@ -141,16 +136,7 @@ impl<T, const KIND: usize> Lock<T, KIND> {
     /// Takes the lock, and returns the flag to clear to release it.
     #[cold]
     fn lock_shared(&self) -> &AtomicUsize {
-        let mut round = 0_u32;
-        loop {
-            if (round == 0 || self.spin.load(Relaxed) == 0)
-                && let Some(flag) = self.try_lock_shared()
-            {
-                return flag;
-            }
-            back_off(round);
-            round = round.saturating_add(1);
-        }
+        spin_for(&self.spin, || self.try_lock_shared())
     }
 
     #[inline(never)]
@@ -215,6 +201,47 @@ impl<T, const KIND: usize> Lock<T, KIND> {
 impl<T: Default, const KIND: usize> Default for Lock<T, KIND> {
     fn default() -> Self {
         Self::new(T::default())
+    }
+}
+
+/// The same lock with no bias, for a value that threads share as a matter of course.
+pub(crate) struct SpinLock<T> {
+    spin: AtomicUsize,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: the lock hands the value to one thread at a time.
+unsafe impl<T: Send> Sync for SpinLock<T> {}
+
+impl<T> SpinLock<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self { spin: AtomicUsize::new(0), value: UnsafeCell::new(value) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn try_lock(&self) -> Option<Guard<'_, T>> {
+        self.spin.compare_exchange(0, 1, Acquire, Relaxed).ok()?;
+        Some(Guard { value: &self.value, flag: &self.spin, stays_on_its_thread: PhantomData })
+    }
+
+    #[inline(always)]
+    pub(crate) fn lock(&self) -> Guard<'_, T> {
+        self.try_lock().unwrap_or_else(|| spin_for(&self.spin, || self.try_lock()))
+    }
+}
+
+/// Calls `attempt` each time that `spin` looks free, until it succeeds.
+#[cold]
+fn spin_for<T>(spin: &AtomicUsize, attempt: impl Fn() -> Option<T>) -> T {
+    let mut round = 0_u32;
+    loop {
+        if (round == 0 || spin.load(Relaxed) == 0)
+            && let Some(locked) = attempt()
+        {
+            return locked;
+        }
+        back_off(round);
+        round = round.saturating_add(1);
     }
 }
 

@@ -88,6 +88,11 @@ pub(super) fn on_fork(handlers: [Handler; 3]) {
     add_fork_handlers(handlers);
 }
 
+pub(crate) fn in_each_child(handler: Handler) {
+    extern "C" fn nothing() {}
+    on_fork([nothing, nothing, handler]);
+}
+
 #[cfg_attr(any(not(unix), miri), allow(unused_variables))]
 fn add_fork_handlers([before, in_parent, in_child]: [Handler; 3]) {
     // SAFETY: the C library forgets the handlers of a library that it unloads.

@@ -7,7 +7,7 @@ use hashbrown::HashMap;
 
 use super::stream::SimulatedStream;
 use super::usage::Usage;
-use crate::providers::vacancies::Vacancies;
+use crate::holes::Holes;
 use crate::sync::unique_id;
 use crate::{
     Capabilities, DeviceId, Error, ErrorKind, MemoryType, PageHandle, RegionRequest, VirtualMemory,
@@ -33,7 +33,7 @@ pub(super) struct State {
     pub(super) capabilities: Capabilities,
     pub(super) paging: Paging,
     pub(super) capacity: usize,
-    pub(super) addresses: Vacancies,
+    pub(super) addresses: Holes,
     /// By address, with whether each is a range of addresses.
     pub(super) regions: BTreeMap<usize, (RegionRequest, bool)>,
     /// How many addresses each page has.
@@ -54,7 +54,7 @@ impl State {
             paging: Paging::default(),
             capacity: usize::MAX,
             // No processor can reach these addresses.
-            addresses: Vacancies::new((1 << 63) + id as usize % (1 << 16) * SPACE, SPACE),
+            addresses: Holes::new((1 << 63) + id as usize % (1 << 16) * SPACE, SPACE),
             regions: BTreeMap::new(),
             pages: HashMap::new(),
             usage: Usage::default(),

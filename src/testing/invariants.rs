@@ -79,5 +79,5 @@ pub unsafe fn hold_as_export(
     ptr: std::ptr::NonNull<u8>,
 ) -> Result<impl Send + use<>, crate::Error> {
     // SAFETY: the caller's promise.
-    unsafe { crate::pool::Hold::new(&registry.map, ptr) }
+    unsafe { crate::abilities::Exported::new(&registry.map, ptr) }
 }

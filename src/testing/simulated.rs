@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 use super::device::{Paging, SPACE, State};
 use super::faults::{Call, CallKind, Faults, Pause};
 use super::stream::SimulatedStream;
+use crate::holes::Holes;
 use crate::placement::PAGE;
-use crate::providers::vacancies::Vacancies;
 #[cfg(target_os = "linux")]
 use crate::sharing::Piece;
 use crate::sync::lock_std as lock;
@@ -77,7 +77,7 @@ impl Simulated {
     #[must_use]
     pub fn with_base(self, address: usize) -> Self {
         let base = address.max(1).checked_next_multiple_of(PAGE).unwrap_or(0);
-        self.with(|state| state.addresses = Vacancies::new(base, base.wrapping_neg().min(SPACE)))
+        self.with(|state| state.addresses = Holes::new(base, base.wrapping_neg().min(SPACE)))
     }
 
     /// Sets the step of region sizes, which is also the largest alignment that it honours.

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 /// The clock is read after this many frees at the latest.
-const FREES_PER_TICK: u32 = 4096;
+const FREES_PER_TICK: u32 = 256;
 
 /// Tracks the peak of the bytes in use over a sliding window, and seldom needs the clock for it.
 #[derive(Debug)]

@@ -2,11 +2,12 @@
 
 use std::ffi::c_void;
 use std::process::Command;
+use std::ptr::NonNull;
 use std::thread;
 
 use subpool::providers::Host;
-use subpool::strategies::AnyStrategy;
-use subpool::{Block, ErrorKind, PoolManager, SubPool};
+use subpool::strategies::{AnyConfig, AnyStrategy};
+use subpool::{Block, Builder, Contents, ErrorKind, PoolManager, SubPool};
 
 use crate::common::*;
 use crate::heap;
@@ -136,4 +137,69 @@ fn threads_that_only_free_as_they_end_leave_no_metadata() {
     let (early, late) = (bytes_after(1000), bytes_after(9000));
     assert!(late <= early + 16 * KIB, "{early} bytes grew to {late}");
     assert_eq!(manager.stats().used, 0);
+}
+
+fn on_host(config: AnyConfig) -> Builder<(), AnyStrategy, Host> {
+    PoolManager::builder(move |()| Ok(SubPool::with(config.clone(), Host::new())))
+}
+
+/// The process's addresses and its resident memory, in bytes.
+fn footprint() -> [usize; 2] {
+    let text = std::fs::read_to_string("/proc/self/statm").unwrap();
+    // SAFETY: it only reads a setting.
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    [0, 1].map(|field| text.split(' ').nth(field).unwrap().parse::<usize>().unwrap() * page)
+}
+
+#[test]
+fn case_46_the_copy_of_sleeping_contents_leaves_the_process_at_each_wake() {
+    in_child_process(
+        "case_46_the_copy_of_sleeping_contents_leaves_the_process_at_each_wake",
+        || {
+            let manager = on_host(AnyConfig::default()).may_sleep(true).build().unwrap();
+            let (pool, mut own) = (manager.sub_pool(&()).unwrap(), Vec::new());
+            let block = pool.allocate(128 * MIB, 8).unwrap();
+            // SAFETY: the block is ours.
+            unsafe { block.as_ptr().write_bytes(1, 128 * MIB) };
+            let [_, awake] = footprint();
+            for _ in 0..3 {
+                // SAFETY: the block is not used before the wake.
+                unsafe { pool.sleep(Contents::Keep) }.unwrap();
+                own.extend((0..100).map(|_| vec![1_u8; 10_000]));
+                pool.wake().unwrap();
+                assert!(footprint()[1] < awake + 16 * MIB, "{:?} after {awake}", footprint());
+            }
+        },
+    );
+}
+
+#[test]
+fn case_60_small_blocks_run_out_of_addresses_with_an_error() {
+    in_child_process("case_60_small_blocks_run_out_of_addresses_with_an_error", || {
+        limit_addresses(footprint()[0] + 96 * MIB);
+        for (size, Rig { config, .. }) in
+            [8, 256].into_iter().flat_map(|size| Rig::all().take(3).map(move |rig| (size, rig)))
+        {
+            // Each block leads to the one before, so that the test itself needs no memory.
+            let (manager, mut last) = (on_host(config).build().unwrap(), None::<NonNull<u8>>);
+            let error = loop {
+                match manager.allocate_raw(&(), size, 8) {
+                    // SAFETY: the block is ours, and has room for a pointer.
+                    Ok(ptr) => unsafe { ptr.cast().write(last.replace(ptr)) },
+                    Err(error) => break error,
+                }
+            };
+            assert!(
+                error.kind() == ErrorKind::OutOfMemory && manager.stats().used > 32 * MIB,
+                "{error}"
+            );
+            while let Some(ptr) = last {
+                // SAFETY: the block is ours, and was written above.
+                unsafe {
+                    last = ptr.cast().read();
+                    manager.free(ptr).unwrap();
+                }
+            }
+        }
+    });
 }

@@ -71,6 +71,30 @@ fn case_55_a_child_that_drops_what_it_inherited_changes_nothing_of_its_parents()
 }
 
 #[test]
+fn a_child_goes_on_with_memory_that_it_has_a_copy_of_and_is_refused_the_rest() {
+    let [copied, shared] = [false, true].map(|is_shared| on_host(is_shared).build().unwrap());
+    let (rig, queue) = (Rig::virtual_arena(), Queue::running());
+    let on_device = rig.manager();
+    queue.cycle(&on_device, MIB);
+    [&copied, &shared].into_iter().for_each(|manager| drop(manager.allocate(&(), 64, 8)));
+    let mut inherited = Some((on_device.allocate(&0, MIB, 8).unwrap(), on_device, queue));
+    assert!(succeeds(fork(|| {
+        let (block, on_device, queue) = inherited.take().unwrap();
+        rig.device.intercept(|call| panic!("{call:?}"));
+        queue.stream.intercept(|call| panic!("{call:?}"));
+        let before = (on_device.stats().provider_calls, queue.stream.fences_recorded());
+        assert!(copied.allocate(&(), 64, 8).is_ok() && copied.allocate(&(), 8 * MIB, 8).is_ok());
+        assert_eq!(kind(shared.allocate(&(), 64, 8)), Some(ErrorKind::Unsupported));
+        assert_eq!(kind(on_device.allocate(&0, 64, 8)), Some(ErrorKind::Unsupported));
+        drop((block, queue.handle));
+        on_device.trim(0).unwrap();
+        assert!(on_device.clone().close().errors.is_empty());
+        assert_eq!((on_device.stats().provider_calls, queue.stream.fences_recorded()), before);
+    })));
+    assert!(shared.allocate(&(), 64, 8).is_ok());
+}
+
+#[test]
 fn case_55_a_child_can_make_a_manager_whatever_other_threads_were_doing() {
     let use_a_manager = || {
         let (manager, queue) = (Rig::virtual_arena().manager(), Queue::running());

@@ -78,7 +78,12 @@ impl Strategy for Liar {
 
     fn reclaim(&mut self, reclaim: &mut Reclaim<'_>) {
         for span in self.past.iter().rev().take(20) {
-            reclaim.release_pages(span.region(), span.offset()..self.random.usize(..), usize::MAX);
+            let offsets = span.offset()..self.random.usize(..);
+            let idle = reclaim.idle_pages(span.region(), offsets, usize::MAX);
+            let run = idle
+                .filter(|_| self.random.bool())
+                .unwrap_or(span.offset()..span.offset() + span.size());
+            let _ = reclaim.take_pages(Span::new(span.region(), run.start, run.len()));
             assert!(!reclaim.release_region(span.region()) || self.random.bool());
         }
     }

@@ -5,9 +5,23 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// From the lowest.
-const LAYERS: [&str; 12] = [
-    "error", "contract", "sync", "map", "order", "backing", "heaps", "deferred", "caches", "pool",
-    "manager", "sharing",
+const LAYERS: [&str; 16] = [
+    "error",
+    "holes",
+    "contract",
+    "sync",
+    "state",
+    "map",
+    "order",
+    "backing",
+    "heaps",
+    "deferred",
+    "caches",
+    "pressure",
+    "pool",
+    "abilities",
+    "manager",
+    "sharing",
 ];
 
 fn source() -> PathBuf {

@@ -1,5 +1,6 @@
 //! The library's behaviour through its public API, on simulated devices and the host.
 
+mod ability_cases;
 mod adapters;
 mod allocator;
 mod cases;

@@ -137,7 +137,7 @@ fn case_43_a_wake_during_a_sleep_leaves_no_live_block_unmapped() {
         queue.cycle(&manager, 8 * MIB);
         std::thread::scope(|scope| {
             let sleeper = scope.spawn(|| sleep(&pool, Contents::Keep));
-            while queue.stream.fences_recorded() == 0 || !pool.is_asleep() {
+            while queue.stream.fences_recorded() == 0 {
                 std::thread::yield_now();
             }
             pool.wake().unwrap();

@@ -13,15 +13,24 @@ use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 pub(crate) const MAX_STAMPED: usize = 16 << 20;
 
 impl SpanRef {
-    /// The block at `index`, which is zero or comes from one of this slab's lists.
+    /// # Safety
+    ///
+    /// `index` is below the record's capacity, as is any from one of a slab's lists.
     #[inline]
-    pub(crate) fn block(self, index: u32) -> BlockRef {
+    pub(crate) unsafe fn block(self, index: u32) -> BlockRef {
         BlockRef { span: self, index }
+    }
+
+    /// Every record has room for one.
+    #[inline]
+    pub(crate) fn first_block(self) -> BlockRef {
+        BlockRef { span: self, index: 0 }
     }
 
     /// Every block of an open span.
     pub(crate) fn blocks(self) -> impl DoubleEndedIterator<Item = BlockRef> {
-        (0..(self.len.load(Relaxed) / self.block_size()) as u32).map(move |index| self.block(index))
+        let count = (self.len.load(Relaxed) / self.block_size()).min(self.capacity());
+        (0..count as u32).map(move |index| BlockRef { span: self, index })
     }
 
     /// Takes the live block that starts at `address` out of use, if `manager` (when given) owns
@@ -60,7 +69,7 @@ impl SpanRef {
         let is_start = index < self.capacity()
             && index.wrapping_mul(self.block_size.load(Acquire)) == offset
             && self.belongs_to(manager);
-        is_start.then(|| (self.block(index as u32), live))
+        is_start.then(|| (BlockRef { span: self, index: index as u32 }, live))
     }
 
     /// The block that starts at `address`, if `manager` (when given) owns it, in a slab that the
@@ -76,7 +85,8 @@ impl SpanRef {
             unsafe { (self.base.settled(), self.reciprocal.settled(), self.manager.settled()) };
         let (index, rest) = divide(address.wrapping_sub(base.addr()), reciprocal);
         let is_start = rest < reciprocal && index < self.capacity();
-        (is_start && manager.is_none_or(|id| id.get() == owner)).then(|| self.block(index as u32))
+        (is_start && manager.is_none_or(|id| id.get() == owner))
+            .then(|| BlockRef { span: self, index: index as u32 })
     }
 
     #[inline(always)]
@@ -110,7 +120,7 @@ impl SpanRef {
             )
         };
         let view = BlockView {
-            block: self.block(index as u32),
+            block: BlockRef { span: self, index: index as u32 },
             base: NonNull::new(span_base.wrapping_add(index.wrapping_mul(size)))?,
             size,
             region: (region_base, self.region_size.load(Acquire)),
@@ -189,10 +199,16 @@ impl Claimed {
 #[derive(Clone, Copy)]
 pub(crate) struct BlockRef {
     pub(crate) span: SpanRef,
-    pub(crate) index: u32,
+    /// Below the record's capacity.
+    pub(super) index: u32,
 }
 
 impl BlockRef {
+    #[inline]
+    pub(crate) fn index(self) -> u32 {
+        self.index
+    }
+
     #[inline]
     fn state(&self) -> &AtomicU16 {
         debug_assert!((self.index as usize) < self.span.capacity());

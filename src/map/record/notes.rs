@@ -61,7 +61,8 @@ impl BlockRef {
     /// Makes the caller's block live and lent.
     #[inline(always)]
     pub(crate) fn lend(self, Loan { stream, epoch }: Loan) {
-        let loan = &self.span.loans().unwrap_or_else(|| self.span.add_loans())[self.index as usize];
+        let loan =
+            &self.span.loans().unwrap_or_else(|| self.span.add_loans())[self.index() as usize];
         loan[0].store(stream, Relaxed);
         loan[1].store(epoch, Relaxed);
         self.make_lent();
@@ -70,12 +71,12 @@ impl BlockRef {
     /// Forgets an old loan of a live block that is not lent, ahead of its being marked as if it were.
     #[cfg(target_os = "linux")]
     pub(crate) fn forget_loan(self) {
-        self.span.loans().inspect(|loans| loans[self.index as usize][0].store(0, Relaxed));
+        self.span.loans().inspect(|loans| loans[self.index() as usize][0].store(0, Relaxed));
     }
 
     /// Notes the size that the caller's block was asked for with.
     pub(crate) fn note_size(self, size: usize) {
-        self.span.notes_to_write().sizes[self.index as usize].store(size, Relaxed);
+        self.span.notes_to_write().sizes[self.index() as usize].store(size, Relaxed);
     }
 
     /// How far the caller's block is from the start of its region.
@@ -89,7 +90,7 @@ impl Claimed {
     pub(crate) fn loan(self) -> Option<Loan> {
         let loans = self.block.span.loans().filter(|_| self.is_lent())?;
         let [stream, epoch] =
-            loans[self.block.index as usize].each_ref().map(|word| word.load(Relaxed));
+            loans[self.block.index() as usize].each_ref().map(|word| word.load(Relaxed));
         (stream != 0).then_some(Loan { stream, epoch })
     }
 }

@@ -1,0 +1,157 @@
+//! Placement in a private pool: best fit in memory that never goes or moves.
+//!
+//! It is the library's own, whatever the manager's strategy, since restoring a layout must put a block
+//! at a given place, which no strategy is asked to do.
+
+use std::ops::Range;
+
+use crate::contract::reclaim::Reclaim;
+use crate::contract::span::{Growth, Placement, Region, Span, SpanRequest};
+use crate::contract::strategy::Placer;
+use crate::contract::{MAX_ALIGN, MAX_SIZE};
+use crate::holes::Holes;
+
+const SMALLEST_REGION: usize = 2 << 20;
+/// Each region's offsets get numbers of their own, this far apart, so that no hole spans two regions.
+const STRIDE: usize = 2 * MAX_SIZE;
+
+#[derive(Default)]
+pub(super) struct Fixed {
+    is_virtual: bool,
+    /// A larger region serves one block at a time.
+    largest_shared: usize,
+    /// By id. None ever goes.
+    regions: Vec<Grown>,
+    /// The holes among the offsets that have had a block, and so have memory.
+    holes: Holes,
+}
+
+struct Grown {
+    region: Region,
+    /// No block has been beyond this offset, so pages there would be new.
+    frontier: usize,
+    /// Whether it serves one block at a time, and has one.
+    is_taken: bool,
+}
+
+impl Grown {
+    /// The number of offset zero. It is aligned as the address is.
+    fn origin(&self) -> usize {
+        self.region.id.index() * STRIDE + self.region.address % MAX_ALIGN
+    }
+}
+
+impl Fixed {
+    /// Unless it `is_virtual`, it takes a region each time that it grows.
+    pub(super) fn new(is_virtual: bool, largest_shared: usize) -> Self {
+        Self { is_virtual, largest_shared, ..Self::default() }
+    }
+
+    fn is_shared(&self, region: &Region) -> bool {
+        region.is_virtual || region.size <= self.largest_shared
+    }
+
+    /// A place in memory that the pool has.
+    fn reuse(&self, request: &SpanRequest) -> Option<Span> {
+        let in_hole = self.holes.find(request.size, request.align).map(|number| {
+            let grown = &self.regions[number / STRIDE];
+            Span::new(grown.region.id, number - grown.origin(), request.size)
+        });
+        let is_fit = |Grown { region, is_taken, .. }: &&Grown| {
+            !self.is_shared(region)
+                && !is_taken
+                && region.size >= request.size
+                && region.padding(0, request.align) == 0
+        };
+        in_hole.or_else(|| {
+            let whole = self.regions.iter().filter(is_fit).min_by_key(|grown| grown.region.size)?;
+            Some(Span::new(whole.region.id, 0, request.size))
+        })
+    }
+
+    /// The place at the end of a range of addresses that needs the fewest new bytes.
+    fn extend(&self, request: &SpanRequest) -> Option<Span> {
+        let place = |grown: &Grown| {
+            let last = (grown.origin() + grown.frontier).checked_sub(1);
+            let hole = last.and_then(|last| self.holes.around(last));
+            let start = hole.map_or(grown.frontier, |hole| hole.start - grown.origin());
+            let span = Span::new(
+                grown.region.id,
+                start + grown.region.padding(start, request.align),
+                request.size,
+            );
+            (span.range().end <= grown.region.size)
+                .then(|| (span.range().end.saturating_sub(grown.frontier), span))
+        };
+        let ranges = self.regions.iter().filter(|grown| grown.region.is_virtual);
+        ranges.filter_map(place).min_by_key(|&(new, _)| new).map(|(_, span)| span)
+    }
+}
+
+impl Placer for Fixed {
+    fn allocate(&mut self, request: &SpanRequest) -> Placement {
+        match self.reuse(request).or_else(|| self.is_virtual.then(|| self.extend(request))?) {
+            Some(span) if self.allocate_at(span) => Placement::Span(span),
+            _ => Placement::Grow(
+                Growth::new(request.size)
+                    .with_preferred(SMALLEST_REGION)
+                    .with_any_size(true)
+                    .with_virtual(self.is_virtual),
+            ),
+        }
+    }
+
+    fn add_region(&mut self, region: Region, request: SpanRequest) -> Span {
+        let grown = Grown {
+            region,
+            frontier: if region.is_virtual { 0 } else { region.size },
+            is_taken: false,
+        };
+        if self.is_shared(&region) {
+            self.holes.put(grown.origin(), grown.frontier);
+        }
+        self.regions.push(grown);
+        let span = Span::new(region.id, 0, request.size);
+        self.allocate_at(span);
+        span
+    }
+
+    fn free(&mut self, span: &Span) -> bool {
+        let grown = &mut self.regions[span.region.index()];
+        if !std::mem::take(&mut grown.is_taken) {
+            self.holes.put(grown.origin() + span.offset, span.size);
+        }
+        false
+    }
+
+    fn free_unmapped(&mut self, span: Span, gaps: &[Range<usize>]) {
+        self.free(&span);
+        // A span that was never opened has moved the frontier for nothing.
+        let grown = &mut self.regions[span.region.index()];
+        if let Some(gap) = gaps.last().filter(|gap| gap.end >= grown.frontier) {
+            let start = gap.start.max(span.offset);
+            if self.holes.take_at(grown.origin() + start, grown.frontier - start) {
+                grown.frontier = start;
+            }
+        }
+    }
+
+    fn reclaim(&mut self, _: &mut Reclaim<'_>) {}
+
+    fn resize(&mut self, _: Span, _: usize) -> Option<Span> {
+        None
+    }
+
+    fn allocate_at(&mut self, span: Span) -> bool {
+        let is_shared = self.is_shared(&self.regions[span.region.index()].region);
+        let (grown, end) = (&mut self.regions[span.region.index()], span.range().end);
+        if !is_shared {
+            return !std::mem::replace(&mut grown.is_taken, true);
+        }
+        if end > grown.frontier {
+            self.holes.put(grown.origin() + grown.frontier, end - grown.frontier);
+            grown.frontier = end;
+        }
+        self.holes.take_at(grown.origin() + span.offset, span.size)
+    }
+}

@@ -1,0 +1,187 @@
+//! A manager, and a model of what it should be holding.
+
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use subpool::sharing::Export;
+use subpool::strategies::*;
+use subpool::testing::SimulatedStream;
+use subpool::{
+    Block, Checkpoint, PoolAllocator, PoolManager, PrivatePool, Route, StreamHandle, SubPool,
+    SubPoolHandle,
+};
+
+use crate::device::{Device, PAGE, Paging};
+use crate::operations::Op;
+
+pub const LIMIT: usize = 48 * PAGE;
+/// The key that the abilities work on, and that of the block which the shortage callback frees.
+pub const KEY: u8 = 0;
+pub const OTHER_KEY: u8 = 1;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Strategy {
+    Arena,
+    Bucket,
+    Buddy,
+    Direct,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Setup {
+    pub strategy: Strategy,
+    pub paging: Paging,
+    /// Whether the limit is the device's, and not a maximum size.
+    pub is_device: bool,
+}
+
+impl Setup {
+    pub const ALL: [Self; 11] = {
+        const fn setup(strategy: Strategy, paging: Paging, is_device: bool) -> Setup {
+            Setup { strategy, paging, is_device }
+        }
+        [
+            setup(Strategy::Arena, Paging::MapsTwice, false),
+            setup(Strategy::Bucket, Paging::Plain, true),
+            setup(Strategy::Arena, Paging::MapsOnce, true),
+            setup(Strategy::Buddy, Paging::MapsTwice, false),
+            setup(Strategy::Arena, Paging::Plain, false),
+            setup(Strategy::Direct, Paging::MapsOnce, true),
+            setup(Strategy::Arena, Paging::None, true),
+            setup(Strategy::Arena, Paging::MapsTwice, true),
+            setup(Strategy::Bucket, Paging::None, false),
+            setup(Strategy::Buddy, Paging::None, true),
+            setup(Strategy::Direct, Paging::None, false),
+        ]
+    };
+}
+
+/// Which sub-pool a block is in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Home {
+    Key,
+    Private,
+    /// One that the test can no longer reach, and so is awake for good.
+    Retired,
+}
+
+pub struct Live {
+    pub ptr: NonNull<u8>,
+    pub size: usize,
+    pub home: Home,
+    /// What its bytes are.
+    pub mark: u8,
+    /// `None` for a block that is freed by its pointer.
+    pub vector: Option<allocator_api2::vec::Vec<u8, PoolAllocator>>,
+}
+
+impl Live {
+    pub fn range(&self) -> Range<usize> {
+        self.ptr.addr().get()..self.ptr.addr().get() + self.size
+    }
+
+    /// Its first and last byte, and one in each half page.
+    pub fn probes(&self) -> impl Iterator<Item = *mut u8> {
+        let offsets = (0..self.size).step_by(PAGE / 2).chain([self.size - 1]);
+        offsets.map(|offset| self.ptr.as_ptr().wrapping_add(offset))
+    }
+}
+
+pub struct World {
+    pub setup: Setup,
+    pub device: Device,
+    pub manager: PoolManager<u8, AnyStrategy, Device>,
+    /// It is stalled, but for the calls that wait for it.
+    pub stream: SimulatedStream,
+    pub handle: StreamHandle,
+    pub private: Option<PrivatePool>,
+    pub route: Option<Route>,
+    pub capture: Option<Route>,
+    /// Whether the captured stream is the present one.
+    pub is_stream_captured: bool,
+    pub checkpoint: Option<(Checkpoint, Vec<(NonNull<u8>, usize)>)>,
+    pub export: Option<(Export, Range<usize>, Home)>,
+    /// After a close, the only way to the sub-pool.
+    pub closed: Option<SubPoolHandle>,
+    pub spill: Arc<Mutex<Option<Block>>>,
+
+    pub live: Vec<Live>,
+    /// Freed on a stream and not known to be seen complete, and whether the work has run.
+    pub pending: Vec<(Range<usize>, bool)>,
+    /// Whether the key's sub-pool, and the private pool, are asleep.
+    pub asleep: [bool; 2],
+    /// What the private pool has had, awake or asleep.
+    pub private_bytes: usize,
+    pub size_seed: usize,
+    pub shortages: usize,
+    pub history: Vec<Op>,
+}
+
+impl World {
+    pub fn new(setup: Setup) -> Self {
+        let device = Device::new(setup.paging, if setup.is_device { LIMIT } else { usize::MAX });
+        let config: AnyConfig = match setup.strategy {
+            Strategy::Arena => ArenaConfig::default().into(),
+            Strategy::Bucket => BucketConfig::default().into(),
+            Strategy::Buddy => BuddyConfig::default().into(),
+            Strategy::Direct => DirectConfig::default().into(),
+        };
+        let (theirs, spill) = (device.clone(), Arc::<Mutex<Option<Block>>>::default());
+        let to_spill = spill.clone();
+        let manager =
+            PoolManager::builder(move |_| Ok(SubPool::with(config.clone(), theirs.clone())))
+                .max_size(if setup.is_device { usize::MAX } else { LIMIT })
+                .may_sleep(true)
+                .pending_timeout(Duration::ZERO)
+                .on_shortage(move |_, _| to_spill.lock().unwrap().take().is_some());
+        let stream = SimulatedStream::new();
+        stream.stall();
+        Self {
+            setup,
+            device,
+            manager: manager.build().unwrap(),
+            handle: StreamHandle::register(stream.clone()),
+            stream,
+            private: None,
+            route: None,
+            capture: None,
+            is_stream_captured: false,
+            checkpoint: None,
+            export: None,
+            closed: None,
+            spill,
+            live: Vec::new(),
+            pending: Vec::new(),
+            asleep: [false; 2],
+            private_bytes: 0,
+            size_seed: 0,
+            shortages: 0,
+            history: Vec::new(),
+        }
+    }
+
+    /// The test keeps no handle that it does not need, as one would hide a sub-pool that is lost.
+    pub fn pool(&self, home: Home) -> Option<SubPoolHandle> {
+        match home {
+            Home::Key => self.closed.clone().or_else(|| Some(self.manager.sub_pool(&KEY).unwrap())),
+            Home::Private => self.private.as_ref().map(|private| private.sub_pool().clone()),
+            Home::Retired => None,
+        }
+    }
+
+    pub fn is_asleep(&self, home: Home) -> bool {
+        self.asleep.get(home as usize) == Some(&true)
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            println!("{:?} after {:?}", self.setup, self.history);
+            // What is left may be too broken to drop.
+            std::mem::forget(std::mem::take(&mut self.live));
+        }
+    }
+}
