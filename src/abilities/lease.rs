@@ -60,10 +60,11 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if !model_is_failing() {
-            self.pool.end();
-            finish_later(&self.pool);
+        if model_is_failing() {
+            return std::mem::forget(self.pool.clone());
         }
+        self.pool.end();
+        finish_later(&self.pool);
     }
 }
 

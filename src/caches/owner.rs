@@ -78,10 +78,14 @@ impl ThreadCaches {
         self.current()?.lock().allocate_unless_due(class)
     }
 
-    /// This thread's cache, for a free.
+    /// This thread's cache, for a free. A thread that has none gets one for its later frees.
     #[inline(always)]
     pub(crate) fn freer(&self) -> Freer<'_> {
-        Freer::new(self.attach())
+        let cache = self.current();
+        if cache.is_none() {
+            self.attach_new();
+        }
+        Freer::new(cache)
     }
 
     /// Puts back the blocks that have been sent to the cache at `index`.

@@ -11,7 +11,7 @@ use crate::contract::span::{RegionId, Span, SpanRequest};
 use crate::contract::strategy::Placer;
 use crate::error::{ErrorKind, contain};
 use crate::map::{LocalRecords, SpanInfo, SpanOwner, SpanRef};
-use crate::order::{Ticket, Tickets, Timeline, keep_latest};
+use crate::order::{Ticket, Tickets, Timeline};
 use crate::sync::atomic::Ordering::Relaxed;
 
 /// The shared counters hear of used bytes in batches of this part of what the heap has reserved.
@@ -22,7 +22,7 @@ const UNPUBLISHED_SHARE: usize = 64;
 pub(super) struct Heap {
     pub(super) strategy: Box<dyn Placer>,
     pub(super) regions: Regions,
-    /// The latest ticket of each stream that may have pending frees here.
+    /// The latest ticket of each stream that may have pending frees here, by id.
     pub(super) streams: Tickets,
     /// The bytes held from the provider and not named for release.
     pub(super) reserved: usize,
@@ -122,8 +122,26 @@ impl Heap {
         timeline: &Arc<Timeline>,
         epoch: u64,
     ) {
-        keep_latest(&mut self.streams, timeline, epoch);
+        match self.streams.last_mut() {
+            Some(last) if last.is_on(Some(timeline)) => last.epoch = last.epoch.max(epoch),
+            _ => self.note_stream(timeline, epoch),
+        }
         self.regions[region].pending.cover(offsets, timeline, epoch);
+    }
+
+    #[inline(never)]
+    fn note_stream(&mut self, timeline: &Arc<Timeline>, epoch: u64) {
+        let place =
+            |streams: &Tickets| streams.binary_search_by_key(&timeline.id, |it| it.timeline.id);
+        // Streams come and go, so those that have caught up make way before the list grows.
+        if self.streams.len() == self.streams.capacity() && place(&self.streams).is_err() {
+            self.streams.retain(|ticket| !ticket.is_complete());
+            self.streams.reserve(self.streams.len());
+        }
+        match place(&self.streams) {
+            Ok(index) => self.streams[index].epoch = self.streams[index].epoch.max(epoch),
+            Err(index) => self.streams.insert(index, Ticket { timeline: timeline.clone(), epoch }),
+        }
     }
 
     #[inline(always)]

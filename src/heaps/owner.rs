@@ -205,11 +205,16 @@ impl Heaps {
         Search { request, stream, .. }: Search<'_>,
     ) -> Result<bool, Error> {
         let heap = self.get_or_add(index)?;
-        // One that is to grow waits for the lock, or else each such miss would add a heap.
-        let locked = if request.may_grow { Some(heap.lock()) } else { heap.try_lock() };
-        let tickets = locked.map(|heap| heap.tickets_of_others(stream));
-        Ok(tickets
-            .is_some_and(|tickets| tickets.iter().all(|ticket| self.backing.budget().poll(ticket))))
+        for _ in 0..POLLS {
+            // One that is to grow waits for the lock, or else each such miss would add a heap.
+            let locked = if request.may_grow { Some(heap.lock()) } else { heap.try_lock() };
+            match locked.map(|mut heap| heap.ticket_of_another(stream)) {
+                Some(None) => return Ok(true),
+                Some(Some(ticket)) if self.backing.budget().poll(&ticket) => {}
+                _ => break,
+            }
+        }
+        Ok(false)
     }
 
     /// Takes the strategy's first answer if the frees in its way have completed. If they have not, it

@@ -164,9 +164,10 @@ impl Heap {
         })
     }
 
-    /// The latest tickets of the other streams that have pending frees here.
-    pub(super) fn tickets_of_others(&self, stream: Option<&Timeline>) -> Tickets {
-        self.tickets().filter(|ticket| !ticket.is_on(stream)).cloned().collect()
+    /// The latest ticket of one of the other streams that have pending frees here.
+    pub(super) fn ticket_of_another(&mut self, stream: Option<&Timeline>) -> Option<Ticket> {
+        self.has_other_streams(stream).then_some(())?;
+        self.streams.iter().rfind(|ticket| !ticket.is_on(stream)).cloned()
     }
 
     /// Gives the strategy the region that it asked for. If it misplaces the span, the region is

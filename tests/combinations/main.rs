@@ -16,7 +16,7 @@ const STATES: [&[Op]; 10] = [
     &[],
     &[RouteThread, NewVector, NewVector],
     &[Capture, AllocateOnStream, FreeOnStream],
-    &[AllocateHuge, FreeNewest, AllocatePrivate, Checkpoint, FreeNewest],
+    &[AllocatePrivate, AllocateHuge, Checkpoint, FreeNewest],
     &[Export, FreeNewest],
     &[DropPrivate, Sleep],
     &[DropPrivate, Sleep, Crowd],

@@ -127,3 +127,82 @@ fn two_shortage_callbacks() {
         rig.finish([first, second]);
     });
 }
+
+fn sleep(pool: &subpool::SubPoolHandle) -> Result<(), subpool::Error> {
+    // SAFETY: the models use a block only while its pool says that it is awake.
+    unsafe { pool.sleep(Contents::Discard) }
+}
+
+/// Whichever comes last counts, and the pool says which it was.
+#[test]
+fn sleep_against_wake() {
+    check_long(|| {
+        let (rig, other) = (PagedRig::that_may_sleep(), Thread::spawn());
+        let kept = rig.allocate(BIG, None);
+        sleep(&rig.pool).unwrap();
+        other.race(|| sleep(&rig.pool).unwrap(), || rig.pool.wake().unwrap());
+        assert_eq!(rig.device.bytes_held(), if rig.pool.is_asleep() { 0 } else { BIG });
+        rig.pool.wake().unwrap();
+        rig.device.touch(pointer(kept), BIG, None).unwrap();
+        rig.finish([kept]);
+    });
+}
+
+/// A page is mapped before the sleep, and goes with it, or not at all.
+#[test]
+fn sleep_against_growth() {
+    check_long(|| {
+        let (rig, other) = (PagedRig::that_may_sleep(), Thread::spawn());
+        let allocate = || rig.pool.allocate_raw(BIG, 8).ok().map(|ptr| ptr.addr());
+        let (block, ()) = other.race(allocate, || sleep(&rig.pool).unwrap());
+        assert_eq!(rig.device.bytes_held(), 0);
+        rig.pool.wake().unwrap();
+        rig.finish(block);
+    });
+}
+
+/// A removal that succeeds has come first, so the key then leads to a pool that is awake.
+#[test]
+fn sleep_against_remove() {
+    check_long(|| {
+        let (rig, other) = (PagedRig::that_may_sleep(), Thread::spawn());
+        let kept = rig.allocate(BIG, None);
+        let remove = || (rig.pool.is_asleep(), rig.manager.remove(&()).is_ok());
+        let ((was_asleep, is_removed), ()) = other.race(remove, || sleep(&rig.pool).unwrap());
+        assert!(!(was_asleep && is_removed));
+        assert_eq!(rig.manager.sub_pool(&()).unwrap().is_asleep(), !is_removed);
+        rig.pool.wake().unwrap();
+        rig.finish([kept]);
+    });
+}
+
+/// Exactly one of them is refused.
+#[test]
+fn sleep_against_export() {
+    check_long(|| {
+        let (rig, other) = (PagedRig::that_may_sleep(), Thread::spawn());
+        let kept = rig.allocate(BIG, None);
+        // SAFETY: the block is ours.
+        let export = || unsafe { hold_as_export(rig.manager.registry(), pointer(kept)) }.ok();
+        let (export, slept) = other.race(export, || sleep(&rig.pool).is_ok());
+        assert_ne!(export.is_some(), slept);
+        drop(export);
+        rig.pool.wake().unwrap();
+        rig.finish([kept]);
+    });
+}
+
+/// No page goes once the capture has begun.
+#[test]
+fn sleep_against_capture() {
+    check_long(|| {
+        let (rig, queue, other) = (PagedRig::that_may_sleep(), Queue::new(), Thread::spawn());
+        let (kept, private) = (rig.allocate(BIG, None), rig.manager.private_pool(&()).unwrap());
+        let begin = || (private.capture(queue.handle()).unwrap(), rig.device.bytes_held());
+        let (slept, (capture, held)) = other.race(|| sleep(&rig.pool).is_ok(), begin);
+        assert_eq!([held, rig.device.bytes_held()], [if slept { 0 } else { BIG }; 2]);
+        drop((capture, private));
+        rig.pool.wake().unwrap();
+        rig.finish([kept]);
+    });
+}

@@ -1,12 +1,14 @@
 //! Whether a slow path walks over what a manager holds.
 
+use std::collections::VecDeque;
 use std::sync::Barrier;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
-use subpool::strategies::Arena;
+use subpool::providers::Host;
+use subpool::strategies::{Arena, Direct};
 use subpool::testing::{Simulated, SimulatedStream};
-use subpool::{Block, PoolManager, StreamHandle, SubPool};
+use subpool::{Block, PoolManager, Provider, StreamHandle, SubPool};
 
 use crate::measure::{header, instructions_per_pair, row, spelling};
 
@@ -27,6 +29,16 @@ pub enum SlowPath {
     Remove,
     /// A pair and a trim, among regions
     Trim,
+    /// A pair on a stream and a synchronize, after captures that each have a private pool
+    Captures,
+    /// A large pair on a stream that keeps up and one on none, among streams that lag with frees pending
+    Lagging,
+    /// A request on a stream of its own, with four in flight, after others like it
+    Requests,
+    /// A region of shared host pages and its release, among regions with holes between them
+    SharedPages,
+    /// An unpooled pair on a simulated device, among holes that are too short
+    Holes,
 }
 
 type Manager = PoolManager<usize, Arena, Simulated>;
@@ -46,8 +58,39 @@ fn new_stream() -> StreamHandle {
     StreamHandle::register(SimulatedStream::new())
 }
 
+/// Leaves `count` regions with a hole after each, and makes `calls` pairs that fit in none of those.
+fn among_holes(provider: impl Provider + Clone, count: usize, calls: usize) -> Result<()> {
+    let mapping = move |(): &()| Ok(SubPool::new(provider.clone()));
+    let pool = PoolManager::<(), Direct, _>::builder(mapping).build()?.sub_pool(&())?;
+    let hole = |_| pool.allocate_raw(4 * KIB, 8).and_then(|_| pool.allocate(4 * KIB, 8));
+    drop((0..count).map(hole).collect::<Result<Vec<_>, _>>()?);
+    (0..calls).try_for_each(|_| pool.allocate(256 * KIB, 8).map(drop))?;
+    std::process::exit(0)
+}
+
+/// A stream that completes nothing, with a free pending on it.
+fn lagging(manager: &Manager) -> Result<(SimulatedStream, StreamHandle)> {
+    let stream = SimulatedStream::new();
+    stream.stall();
+    let handle = StreamHandle::register(stream.clone());
+    pair_on(manager, 64, &handle).and(pair_on(manager, 256 * KIB, &handle))?;
+    Ok((stream, handle))
+}
+
+/// Starts a request, and ends the one that is fourth behind it.
+fn request(manager: &Manager, in_flight: &mut VecDeque<SimulatedStream>) -> Result<()> {
+    in_flight.push_back(lagging(manager)?.0);
+    in_flight.drain(..in_flight.len().saturating_sub(4)).for_each(|stream| stream.resume());
+    Ok(())
+}
+
 /// Builds `count` of the state, and takes the path `calls` times. Nothing is torn down.
 pub fn run(path: SlowPath, count: usize, calls: usize) -> Result<()> {
+    if path == SlowPath::SharedPages {
+        among_holes(Host::new().with_shared_pages(true), count, calls)?;
+    } else if path == SlowPath::Holes {
+        among_holes(Simulated::new(), count, calls)?;
+    }
     let device = match path {
         SlowPath::Reclaim | SlowPath::Trim => Simulated::new(),
         _ => Simulated::new().with_virtual_memory(64 * KIB),
@@ -56,6 +99,7 @@ pub fn run(path: SlowPath, count: usize, calls: usize) -> Result<()> {
     let manager = &manager(device, max_size)?;
     let keep = |key, size| manager.allocate(&key, size, 8).map(Block::into_raw).map(drop);
     let (stream, mut streams) = (new_stream(), Vec::new());
+    let mut in_flight = VecDeque::new();
     match path {
         SlowPath::Synchronize | SlowPath::Trim => {
             let hole = |_| keep(0, 100 * KIB).and_then(|()| manager.allocate(&0, 68 * KIB, 8));
@@ -66,6 +110,18 @@ pub fn run(path: SlowPath, count: usize, calls: usize) -> Result<()> {
             streams.extend((0..count).map(|_| new_stream()));
             streams.iter().try_for_each(|stream| pair_on(manager, 64, stream))?;
         }
+        SlowPath::Captures => {
+            for _ in 0..count {
+                let private = manager.private_pool(&0)?;
+                let route = private.capture(&stream)?;
+                pair_on(manager, 64, &stream)?;
+                drop(route);
+                std::mem::forget(private);
+            }
+        }
+        SlowPath::Lagging => (0..count).try_for_each(|_| lagging(manager).map(std::mem::forget))?,
+        SlowPath::Requests => (0..count).try_for_each(|_| request(manager, &mut in_flight))?,
+        SlowPath::SharedPages | SlowPath::Holes => {}
         SlowPath::Refill => {
             let all_started = Barrier::new(count);
             let work = || (keep(0, 64), all_started.wait()).0;
@@ -77,7 +133,13 @@ pub fn run(path: SlowPath, count: usize, calls: usize) -> Result<()> {
     }
     for call in 0..calls {
         match path {
-            SlowPath::Synchronize => {
+            SlowPath::Lagging => {
+                pair_on(manager, (64 + call % 8 * 64) * KIB, &stream)?;
+                drop(manager.allocate(&0, (64 + call % 7 * 64) * KIB, 8)?);
+            }
+            SlowPath::Requests => request(manager, &mut in_flight)?,
+            SlowPath::SharedPages | SlowPath::Holes => {}
+            SlowPath::Synchronize | SlowPath::Captures => {
                 pair_on(manager, 256 * KIB, &stream).and(Ok(stream.synchronize()?))?
             }
             SlowPath::Reclaim => drop(manager.allocate(&(call % 2), 128 * KIB, 8)?),
@@ -97,6 +159,9 @@ pub fn report() -> Result<()> {
         let least = match path {
             SlowPath::Synchronize | SlowPath::Trim => 5000,
             SlowPath::Refill => 25,
+            SlowPath::Captures | SlowPath::Lagging => 100,
+            SlowPath::Requests => 2000,
+            SlowPath::Holes => 4000,
             _ => 1000,
         };
         let [few, many] = [least, 10 * least].map(|count| {
