@@ -11,7 +11,7 @@ use crate::backing::{Backing, LocalCount};
 use crate::map::{BlockRef, Class, END, MAX_STAMPED, SpanRef};
 use crate::sync::atomic::AtomicBool;
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use crate::sync::{Guard, Lock, Mutex, Padded, kind, scaled};
+use crate::sync::{Countdown, Guard, Lock, Mutex, Padded, kind, scaled};
 
 /// A batch is sent when it has this many blocks, or when a block of another slab is freed.
 const BATCH_BLOCKS: u16 = scaled(128, 2) as u16;
@@ -42,11 +42,10 @@ pub(crate) struct Cache {
 }
 
 /// On other cache lines than its lock's bias, which every thread that frees to the cache reads.
-#[repr(align(128))]
+#[repr(C, align(128))]
 pub(super) struct Local {
     pub(super) used: LocalCount,
-    /// How many more blocks it hands out before one request must take the slow path.
-    countdown: u8,
+    countdown: Countdown,
     outbox: Option<Batch>,
     spares: Spares,
     bins: Bins,
@@ -63,7 +62,7 @@ impl Cache {
     pub(super) fn new(index: usize, classes: usize, shared: Arc<Shared>) -> Self {
         let local = Lock::new(Local {
             used: LocalCount::default(),
-            countdown: u8::MAX,
+            countdown: Countdown::default(),
             outbox: None,
             spares: Spares::new(classes, shared.backing.cache_limit().cloned()),
             bins: Bins::new(),
@@ -113,8 +112,8 @@ impl Cache {
         let size = slab.block_size();
         // SAFETY: `Classes::new` has checked that. It spares a small alignment the test below.
         unsafe { std::hint::assert_unchecked(size.is_multiple_of(8)) };
-        local.countdown = local.countdown.checked_sub(1)?;
-        (is_aligned(size, align) && local.used.try_add(size)).then(|| local.bins.pop(class, slab))
+        (is_aligned(size, align) && !local.countdown.is_due() && local.used.try_add(size))
+            .then(|| local.bins.pop(class, slab))
     }
 
     /// The fast path of freeing: takes back the block that `find` gives, if `slab` has this thread's
@@ -241,12 +240,10 @@ impl LockedCache<'_> {
         Some(self.local.bins.pop(class, slab))
     }
 
-    /// The same, but it declines one request in 256. That takes the slow path, where memory decays.
+    /// The same, but it declines a request now and then. That takes the slow path, where memory decays.
     #[inline]
     pub(super) fn allocate_unless_due(&mut self, class: Class) -> Option<BlockRef> {
-        let is_due;
-        (self.local.countdown, is_due) = self.local.countdown.overflowing_sub(1);
-        if is_due { None } else { self.allocate(class) }
+        if self.local.countdown.take_due() { None } else { self.allocate(class) }
     }
 
     /// Stops counting a block of `slab` as used.

@@ -47,10 +47,11 @@ impl<'a> LaneRef<'a> {
     #[inline(always)]
     pub(crate) fn lend_unless_due(self, class: Class) -> Option<Option<BlockRef>> {
         let mut locked = self.lock()?;
-        let lane = locked.lane();
-        let is_due;
-        (lane.countdown, is_due) = lane.countdown.overflowing_sub(1);
-        (!is_due).then(|| locked.lend(Wanted::OfSlab(class)))
+        if locked.lane().countdown.take_due() {
+            None
+        } else {
+            Some(locked.lend(Wanted::OfSlab(class)))
+        }
     }
 
     /// Takes a block that was live, and is unpooled or of a slab.

@@ -6,6 +6,10 @@ use std::sync::Arc;
 use crate::contract::span::SpanRequest;
 use crate::map::{BlockRef, Class};
 use crate::order::{Ticket, Timeline};
+use crate::sync::Countdown;
+
+/// A lane with fewer blocks than this is left to a thread that is busy in it, as a cache is.
+const SHORT: usize = 4096;
 
 /// A block, and the epoch of its free.
 pub(crate) type Freed = (BlockRef, u64);
@@ -23,8 +27,7 @@ pub(super) struct Lane {
     pub(super) timeline: Arc<Timeline>,
     /// The heap that last served the stream.
     pub(super) home: usize,
-    /// How many more requests it serves before one must take the slow path, where memory decays.
-    pub(super) countdown: u8,
+    pub(super) countdown: Countdown,
     /// Slabs' blocks by class, the latest last.
     stacks: Vec<Vec<Freed>>,
     /// How many blocks those have.
@@ -47,7 +50,7 @@ impl Lane {
             id: timeline.id,
             timeline,
             home: 0,
-            countdown: u8::MAX,
+            countdown: Countdown::default(),
             stacks: Vec::new(),
             stacked: 0,
             unpooled: BTreeMap::new(),
@@ -104,6 +107,11 @@ impl Lane {
 
     pub(super) fn has_unpooled(&self) -> bool {
         !self.unpooled.is_empty()
+    }
+
+    #[inline(always)]
+    pub(super) fn is_short(&self) -> bool {
+        self.stacked < SHORT && self.unpooled.is_empty()
     }
 
     fn is_empty(&self) -> bool {

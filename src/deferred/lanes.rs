@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use hashbrown::HashMap;
 
@@ -10,19 +12,26 @@ use super::lane::{Freed, Lane, Wanted};
 use crate::backing::{Backing, LocalCount};
 use crate::map::{BlockRef, Loan};
 use crate::order::Timeline;
-use crate::sync::{Guard, Lock, Mutex, OnceBox, Padded, kind, scaled};
+use crate::sync::{Guard, Lock, Mutex, OnceBox, Padded, kind, scaled, thread};
 
 const SHARDS: usize = scaled(64, 1);
 
 /// A lane stays until its timeline is finished, so that no heap holds the last reference to one
 /// whose drop would run the user's code.
 pub(super) struct Lanes {
-    shards: [SharedShard; SHARDS],
+    shards: [OnceBox<Padded<SharedShard>>; SHARDS],
     queue: Mutex<Queue>,
     pub(super) backing: Arc<Backing>,
 }
 
-type SharedShard = OnceBox<Padded<Lock<Shard, { kind::LEAF }>>>;
+#[derive(Default)]
+struct SharedShard {
+    shard: Lock<Shard, { kind::LEAF }>,
+    /// The slot of the thread that has reused a block of the shard's only lane, and keeps that lane short.
+    /// Others read it without the lock, which would cost that thread its bias. Only speed depends on it,
+    /// so loom need not see it.
+    user: AtomicUsize,
+}
 
 #[derive(Default)]
 struct Shard {
@@ -59,19 +68,19 @@ impl Lanes {
     }
 
     #[inline(always)]
-    fn shard(&self, id: u64) -> &SharedShard {
+    fn shard(&self, id: u64) -> &OnceBox<Padded<SharedShard>> {
         &self.shards[id as usize % self.shards.len()]
     }
 
     #[inline(always)]
     pub(super) fn lock(&self, id: u64) -> Option<LockedLane<'_>> {
-        let mut shard = self.shard(id).get()?.lock();
+        let mut shard = self.shard(id).get()?.shard.lock();
         shard.find(id).then_some(LockedLane { shard, lanes: self.into() })
     }
 
     /// The lane of `timeline`, and whether that is new.
     pub(super) fn lock_or_add(&self, timeline: &Arc<Timeline>) -> (LockedLane<'_>, bool) {
-        let shard = self.shard(timeline.id).get_or_set(Box::default);
+        let shard = &self.shard(timeline.id).get_or_set(Box::default).shard;
         let mut locked = LockedLane { shard: shard.lock(), lanes: self.into() };
         let is_new = !locked.shard.find(timeline.id);
         if is_new {
@@ -82,14 +91,21 @@ impl Lanes {
     }
 
     /// Visits the next `count` lanes of the queue. Those that need no more looking at leave it instead,
-    /// and a finished stream's lane goes with that.
+    /// and a finished stream's lane goes with that. Short of visiting all, it passes once over a lane
+    /// that another thread has just used.
     pub(super) fn rotate(&self, count: usize, mut visit: impl FnMut(&Lane)) {
         let mut queue = self.queue.lock();
         let in_turn = queue.ids.range(queue.cursor..).chain(queue.ids.range(..queue.cursor));
         let next: Vec<_> = in_turn.take(count).map(|(&turn, &id)| (turn, id)).collect();
         queue.cursor = next.last().map_or(0, |(turn, _)| turn + 1);
         drop(queue);
-        for mut locked in next.into_iter().filter_map(|(_, id)| self.lock(id)) {
+        let is_in_use = |id| {
+            let user = self.shard(id).get().map_or(0, |shared| shared.user.swap(0, Relaxed));
+            user != 0 && user != thread::slot()
+        };
+        let ids =
+            next.into_iter().map(|(_, id)| id).filter(|&id| count == usize::MAX || !is_in_use(id));
+        for mut locked in ids.filter_map(|id| self.lock(id)) {
             if locked.lane().ticket().is_some() {
                 visit(locked.lane());
             } else {
@@ -101,7 +117,7 @@ impl Lanes {
 
     /// Visits every lane, and returns the used bytes that the shared counters do not have.
     pub(super) fn inspect(&self, mut visit: impl FnMut(&Lane)) -> usize {
-        let shards = self.shards.iter().filter_map(OnceBox::get).map(|shard| shard.lock());
+        let shards = self.shards.iter().filter_map(OnceBox::get).map(|shared| shared.shard.lock());
         let unpublished = |shard: Guard<'_, Shard>| {
             shard.front.iter().chain(shard.others.values()).for_each(&mut visit);
             shard.used.unpublished()
@@ -112,8 +128,8 @@ impl Lanes {
 
 impl Drop for Lanes {
     fn drop(&mut self) {
-        for shard in self.shards.iter().filter_map(OnceBox::get) {
-            let mut shard = std::mem::take(&mut *shard.lock());
+        for shared in self.shards.iter().filter_map(OnceBox::get) {
+            let mut shard = std::mem::take(&mut *shared.shard.lock());
             // The manager's totals outlive this count.
             shard.used.publish(self.backing.account());
             if self.backing.budget().is_abandoned() {
@@ -156,7 +172,12 @@ impl<'a> LockedLane<'a> {
     /// Hands out again a block that the stream has freed.
     #[inline(always)]
     pub(super) fn lend(&mut self, wanted: Wanted) -> Option<BlockRef> {
-        self.lane().pop(wanted).map(|freed| self.hand_out(freed))
+        let freed = self.lane().pop(wanted)?;
+        if self.lane().is_short() && self.shard.others.is_empty() {
+            let shared = self.lanes().shard(self.lane().id).get();
+            shared.inspect(|shared| shared.user.store(thread::slot(), Relaxed));
+        }
+        Some(self.hand_out(freed))
     }
 
     /// Makes live a block that is pending on the stream until an epoch, which may be complete.

@@ -45,6 +45,21 @@ fn a_block_is_lent_to_its_own_stream_and_waits_for_everyone_else() {
 }
 
 #[test]
+fn a_nearby_look_passes_once_over_a_short_lane_that_another_thread_has_used() {
+    for (count, expected) in [(100, [0, 99]), (5000, [4999, 0])] {
+        let ((deferred, blocks), handle) =
+            (deferred(count), StreamHandle::register(SimulatedStream::new()));
+        let stream = &handle.timeline;
+        deferred.admit(stream).unwrap();
+        blocks.iter().for_each(|&block| deferred.put_off(stream, (block, stream.epoch_now())));
+        crate::sync::thread::claim_slot();
+        let lend = || deferred.lane_of(stream).lend(Wanted::OfSlab(0)).is_some();
+        assert!(std::thread::scope(|scope| scope.spawn(lend).join().unwrap()));
+        assert_eq!([(); 2].map(|()| deferred.take_complete(Reach::Nearby(None)).0.len()), expected);
+    }
+}
+
+#[test]
 fn held_blocks_that_are_not_ready_are_asked_about_ever_less_often() {
     let ((deferred, blocks), (stream, _handle)) = (deferred(1000), stalled());
     let queries = std::sync::Arc::new(std::sync::atomic::AtomicUsize::new(0));

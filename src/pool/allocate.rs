@@ -10,7 +10,7 @@ impl Pool {
     /// A block from this thread's cache, with no atomic operation.
     #[inline(always)]
     pub(crate) fn allocate_cached(&self, size: usize, align: usize) -> Option<BlockRef> {
-        self.state.is_plain().then(|| self.caches.allocate_at_once(size, align))?
+        if self.state.is_plain() { self.caches.allocate_at_once(size, align) } else { None }
     }
 
     /// A block from the caller's cache, lane or heap. A stream must have been here before.
@@ -45,8 +45,12 @@ impl Pool {
             return Ok(span.map(|span| span.first_block()));
         }
         let Some(lane) = lane else { return Ok(self.allocate_in_own_slab(size, align)) };
-        let lent = self.class_of(size, align).and_then(|class| lane.lend_unless_due(class));
-        Ok(lent.and_then(|lent| lent.or_else(|| self.allocate_in_own_slab(size, align))))
+        let Some(class) = self.class_of(size, align) else { return Ok(None) };
+        Ok(match lane.lend_unless_due(class) {
+            Some(None) => self.allocate_in_own_slab(size, align),
+            Some(lent) => lent,
+            None => None,
+        })
     }
 
     #[inline(never)]

@@ -36,7 +36,7 @@ pub(crate) struct Blueprint {
 }
 
 /// The alignment keeps the count of its `Arc` off the cache lines that the fast paths read.
-#[repr(align(128))]
+#[repr(C, align(128))]
 pub(crate) struct Pool {
     pub(crate) state: Arc<State>,
     pub(crate) caches: ThreadCaches,
