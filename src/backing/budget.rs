@@ -84,7 +84,7 @@ pub(crate) struct Budget {
     /// Held while that is changed.
     resizing: Mutex<()>,
     threshold: AtomicUsize,
-    /// Reserved bytes, and those that a provider is being asked for. Never above the maximum size.
+    /// Reserved bytes, and those that a provider is being asked for. It never grows past the maximum size.
     charged: AtomicUsize,
     /// Reserved bytes that have not been named for release.
     kept: AtomicUsize,
@@ -137,6 +137,12 @@ impl Budget {
         let message =
             format!("the maximum size cannot be {bytes}, as {charged} bytes are reserved");
         Err(Error::new(ErrorKind::LimitExceeded, message))
+    }
+
+    /// What is charged may then be above it.
+    pub(crate) fn force_max_size(&self, bytes: usize) {
+        let _alone = self.resizing.lock();
+        self.max_size.store(bytes, SeqCst);
     }
 
     pub(crate) fn threshold(&self) -> usize {

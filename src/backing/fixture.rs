@@ -36,7 +36,7 @@ impl Backing {
     /// One that is in no sub-pool, and alone on its device.
     pub(crate) fn alone(provider: impl Provider, max_size: usize) -> Arc<Self> {
         let budget = Arc::new(Budget::new(Settings { max_size, ..Settings::default() }));
-        let (capabilities, map) = (provider.capabilities(), Arc::new(AddressMap::new()));
+        let (capabilities, map) = (provider.capabilities(), AddressMap::new());
         let provider = Arc::new(provider);
         let source = Source { provider, sleeper: None, capabilities, keeps_memory: false };
         let commons = Commons { map, budget, groups: Default::default() };

@@ -414,6 +414,22 @@ impl<K, S, P> PoolManager<K, S, P> {
         Ok(())
     }
 
+    /// Changes the maximum size even if more than `bytes` must stay reserved for now. The manager then
+    /// releases what is idle, and takes no more memory until it is below the maximum.
+    ///
+    /// # Errors
+    ///
+    /// It is zero, which changes nothing, or the provider has refused to take memory back.
+    pub fn set_soft_max_size(&self, bytes: usize) -> Result<(), Error> {
+        Settings::check_max_size(bytes)?;
+        self.inner.family.budget.force_max_size(bytes);
+        let is_over = |_: &usize| self.inner.family.budget.totals.reserved.now() as usize > bytes;
+        let trimmed =
+            [bytes, 0].into_iter().take_while(is_over).try_for_each(|keep| self.trim(keep));
+        self.note("set max size", bytes);
+        trimmed
+    }
+
     /// Starts every peak afresh, the manager's and each key's, from what is held now.
     pub fn reset_peaks(&self) {
         for pool in self.pools() {

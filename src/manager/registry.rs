@@ -51,7 +51,7 @@ struct Members {
 impl Registry {
     /// A registry with no managers.
     pub fn new() -> Self {
-        Self { map: Arc::new(AddressMap::new()), members: Arc::default() }
+        Self { map: AddressMap::new(), members: Arc::default() }
     }
 
     pub(super) fn add_pool(

@@ -27,13 +27,18 @@ fn overlaps(regions: &BTreeMap<usize, usize>, range: RangeInclusive<usize>) -> b
 }
 
 impl AddressMap {
-    pub(crate) fn new() -> Self {
-        Self {
-            table: Table::new(),
-            records: RecordStore::default(),
-            regions: Mutex::default(),
-            imports: Imports::default(),
-            labels: Arc::default(),
+    pub(crate) fn new() -> Arc<Self> {
+        let mut map = Arc::<Self>::new_uninit();
+        let place = Arc::get_mut(&mut map).expect("it is new").as_mut_ptr();
+        // SAFETY: each field is written once, and the pattern below names them all.
+        unsafe {
+            Table::make_in(&mut *(&raw mut (*place).table).cast());
+            (&raw mut (*place).records).write(RecordStore::default());
+            (&raw mut (*place).regions).write(Mutex::default());
+            (&raw mut (*place).imports).write(Imports::default());
+            (&raw mut (*place).labels).write(Arc::default());
+            let Self { table: _, records: _, regions: _, imports: _, labels: _ } = &*place;
+            map.assume_init()
         }
     }
 

@@ -9,6 +9,7 @@
 //! two ways round the search that are sometimes wrong: a shortcut to the leaf of a page, and the
 //! finest tier, in which every long span has an entry after its start.
 
+use std::mem::MaybeUninit;
 use std::ops::{Range, RangeInclusive};
 use std::ptr::{self, NonNull, null_mut};
 
@@ -91,14 +92,20 @@ pub(super) struct Table {
 }
 
 impl Table {
-    pub(super) fn new() -> Self {
+    /// Makes a table where it is to stay: it is 40 KiB, which a small stack has no room to move.
+    pub(super) fn make_in(place: &mut MaybeUninit<Self>) {
         let (nowhere, mut leaves) = (OwnedRecord::new(1), Recycler::default());
-        let blank = leaves.take(|| Leaf::of(nowhere.get()));
-        Self {
-            shortcuts: std::array::from_fn(|_| AtomicPtr::new(blank.as_ptr())),
-            buckets: std::array::from_fn(|_| Bucket::default()),
-            nodes: Mutex::new((Recycler::default(), leaves)),
-            nowhere,
+        let (blank, table) = (leaves.take(|| Leaf::of(nowhere.get())), place.as_mut_ptr());
+        // SAFETY: each write is to a field of `place`, or to an element within one.
+        unsafe {
+            for index in 0..1 << SHORTCUT_BITS {
+                (&raw mut (*table).shortcuts[index]).write(AtomicPtr::new(blank.as_ptr()));
+            }
+            for index in 0..1 << BUCKET_BITS {
+                (&raw mut (*table).buckets[index]).write(Bucket::default());
+            }
+            (&raw mut (*table).nodes).write(Mutex::new((Recycler::default(), leaves)));
+            (&raw mut (*table).nowhere).write(nowhere);
         }
     }
 

@@ -160,3 +160,20 @@ fn a_maximum_size_of_zero_is_refused() {
         Some(ErrorKind::InvalidConfig)
     );
 }
+
+#[test]
+fn a_soft_maximum_takes_effect_as_memory_is_freed() {
+    for rig in Rig::all() {
+        let manager = rig.manager();
+        let [first, _second, idle] =
+            [0, 1, 2].map(|key| manager.allocate(&key, 32 * MIB, 8).unwrap());
+        drop(idle);
+        assert_eq!(kind(manager.set_soft_max_size(0)), Some(ErrorKind::InvalidConfig));
+        manager.set_soft_max_size(48 * MIB).unwrap();
+        assert_eq!((manager.max_size(), manager.stats().reserved), (48 * MIB, 64 * MIB));
+        assert_eq!(kind(manager.allocate(&2, 64, 8)), Some(ErrorKind::LimitExceeded));
+        drop(first);
+        let _fits = manager.allocate(&2, 16 * MIB, 8).unwrap();
+        assert_eq!(manager.stats().reserved, 48 * MIB);
+    }
+}

@@ -445,6 +445,10 @@ subpool_status subpool_manager_limits(const struct subpool_manager *manager,
 // Zero is for none. Refused if more than `bytes` stay reserved once idle memory has gone.
 subpool_status subpool_manager_set_max_size(const struct subpool_manager *manager, size_t bytes);
 
+// The same, but never refused: the manager takes no more memory until it is below `bytes`.
+subpool_status subpool_manager_set_soft_max_size(const struct subpool_manager *manager,
+                                                 size_t bytes);
+
 subpool_status subpool_manager_set_release_threshold(const struct subpool_manager *manager,
                                                      size_t bytes);
 

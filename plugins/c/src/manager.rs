@@ -301,6 +301,15 @@ pub extern "C" fn subpool_manager_set_max_size(manager: Option<&Manager>, bytes:
     guard(|| required(manager, "manager")?.0.set_max_size(given(bytes).unwrap_or(usize::MAX)))
 }
 
+/// The same, but never refused: the manager takes no more memory until it is below `bytes`.
+#[unsafe(no_mangle)]
+pub extern "C" fn subpool_manager_set_soft_max_size(
+    manager: Option<&Manager>,
+    bytes: usize,
+) -> Status {
+    guard(|| required(manager, "manager")?.0.set_soft_max_size(given(bytes).unwrap_or(usize::MAX)))
+}
+
 #[unsafe(no_mangle)]
 pub extern "C" fn subpool_manager_set_release_threshold(
     manager: Option<&Manager>,

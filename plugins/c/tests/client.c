@@ -1,6 +1,7 @@
 // Every function of the C library, as a C program uses it.
 
 #define _GNU_SOURCE
+#include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -449,6 +450,34 @@ static void a_log_has_one_writer_and_is_whole_at_exit(void) {
     close(file), unlink(path);
 }
 
+static void *first_calls(void *unused) {
+    subpool_context *own;
+    subpool_manager *manager;
+    subpool_pool *private_pool;
+    void *ptr;
+    OK(subpool_context_create(NULL, &own));
+    OK(subpool_manager_create(own, &(subpool_manager_desc){.struct_size = sizeof(subpool_manager_desc), .provider = host}, &manager));
+    OK(subpool_pool_create_private(manager, KEY, &private_pool));
+    for (size_t size = 64; size <= 64 * MIB; size *= 1024) {
+        OK(subpool_allocate(manager, KEY, size, 8, NULL, &ptr));
+        OK(subpool_free(own, ptr, NULL));
+    }
+    OK(subpool_manager_set_soft_max_size(manager, MIB));
+    FAILS(subpool_allocate(manager, KEY, 2 * MIB, 8, NULL, &ptr), SUBPOOL_LIMIT_EXCEEDED, "maximum size");
+    subpool_pool_destroy(private_pool);
+    close_clean(manager);
+    subpool_context_destroy(own);
+    return unused;
+}
+
+static void a_stack_of_64_kib_is_enough(void) {
+    pthread_attr_t attributes;
+    pthread_t thread;
+    size_t least = sysconf(_SC_THREAD_STACK_MIN), size = least > 65536 ? least : 65536;
+    CHECK(!pthread_attr_init(&attributes) && !pthread_attr_setstacksize(&attributes, size));
+    CHECK(!pthread_create(&thread, &attributes, first_calls, NULL) && !pthread_join(thread, NULL));
+}
+
 // An abandoned manager leaks its providers on purpose, so this is the end.
 static void abandon_and_exit(void) {
     static device own = {.capacity = MIB};
@@ -464,6 +493,7 @@ int main(int count, char **arguments) {
     OK(subpool_context_create(NULL, &context));
     OK(subpool_provider_host(&host));
     if (count > 1 && !strcmp(arguments[1], "abandon")) abandon_and_exit();
+    if (count > 1 && !strcmp(arguments[1], "stack")) return a_stack_of_64_kib_is_enough(), 0;
     bad_arguments();
     mapping_tags_and_limits();
     usm_settings_and_log();

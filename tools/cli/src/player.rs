@@ -204,7 +204,7 @@ impl<'a> Player<'a> {
                 self.manager.set_release_threshold(event.size)
             }
             Other::SetMaxSize if scene.max_size.is_none() => {
-                self.manager.set_max_size(event.size)?
+                self.manager.set_soft_max_size(event.size)?
             }
             Other::ResetPeaks => {
                 self.earlier_peak = self.peak_reserved();

@@ -61,10 +61,7 @@ public:
     }
 
     // Null if memory is short, and `subpool_last_error` then says why.
-    void *allocate(const Request &request) {
-        manager->enforce_limit();
-        return place(pools.for_stream(request.stream), request, true);
-    }
+    void *allocate(const Request &request) { return place(pools.for_stream(request.stream), request, true); }
 
     // Takes a free block of a `MemPool` that has `use_on_oom`, if there is one.
     void *borrow(const Request &request) {

@@ -67,10 +67,10 @@ public:
 
     bool has_one_device() const { return shares_.size() == 1; }
 
-    // Sets what the memory fraction of `device` comes to.
+    // Sets what the memory fraction of `device` comes to. PyTorch lets that fall below what is in use.
     void set_share(c10::DeviceIndex device, size_t bytes) {
         shares_[device] = bytes;
-        lower();
+        check(subpool_manager_set_soft_max_size(get(), limit()));
     }
 
     size_t limit() const {
@@ -79,17 +79,7 @@ public:
         return std::clamp<size_t>(sum, 1, max_size_);
     }
 
-    // PyTorch lets a limit fall below what is in use. The maximum size then follows as memory is freed.
-    void enforce_limit() {
-        if (is_over_limit_) lower();
-    }
-
 private:
-    void lower() {
-        is_over_limit_ = subpool_manager_set_max_size(get(), limit()) != SUBPOOL_OK;
-        if (is_over_limit_) subpool_manager_set_max_size(get(), std::max(limit(), stats().reserved));
-    }
-
     static constexpr uint64_t FIRST_DEVICE = 1 << 16;
 
     // The provider of the sub-pool that is being opened.
@@ -97,7 +87,6 @@ private:
     const size_t max_size_;
     std::shared_ptr<subpool_manager> handle_;
     std::map<c10::DeviceIndex, size_t> shares_;
-    bool is_over_limit_ = false;
 };
 
 }  // namespace subpool_torch
