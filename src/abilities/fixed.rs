@@ -126,11 +126,12 @@ impl Placer for Fixed {
 
     fn free_unmapped(&mut self, span: Span, gaps: &[Range<usize>]) {
         self.free(&span);
-        // A span that was never opened has moved the frontier for nothing.
+        // The span was never opened, and what has no memory must not pass for a hole.
         let grown = &mut self.regions[span.region.index()];
-        if let Some(gap) = gaps.last().filter(|gap| gap.end >= grown.frontier) {
-            let start = gap.start.max(span.offset);
-            if self.holes.take_at(grown.origin() + start, grown.frontier - start) {
+        for gap in gaps {
+            let (start, end) = (gap.start.max(span.offset), gap.end.min(span.range().end));
+            self.holes.take_at(grown.origin() + start, end - start);
+            if end == grown.frontier {
                 grown.frontier = start;
             }
         }
@@ -149,7 +150,9 @@ impl Placer for Fixed {
             return !std::mem::replace(&mut grown.is_taken, true);
         }
         if end > grown.frontier {
-            self.holes.put(grown.origin() + grown.frontier, end - grown.frontier);
+            // Padding beyond the frontier gets no memory, so its addresses go unused.
+            let start = grown.frontier.max(span.offset);
+            self.holes.put(grown.origin() + start, end - start);
             grown.frontier = end;
         }
         self.holes.take_at(grown.origin() + span.offset, span.size)

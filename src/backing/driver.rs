@@ -72,9 +72,10 @@ impl Driver {
         self.account.count(1, |counters| &counters.provider_allocations);
     }
 
-    /// Notes that the provider has taken back `bytes` that were named for release.
+    /// Notes that the provider has taken back `bytes` that were named for release. Returns how many
+    /// of them were reserved, and not asleep.
     #[inline]
-    pub(super) fn returned(&self, mut bytes: usize) {
+    pub(super) fn returned(&self, mut bytes: usize) -> usize {
         if let Some(sleeper) = &self.sleeper {
             let asleep = sleeper.take_dropped(bytes);
             self.account.drop_asleep(asleep);
@@ -84,6 +85,7 @@ impl Driver {
         self.account.count(bytes, |counters| &counters.released);
         self.account.count(1, |counters| &counters.provider_frees);
         self.budget.refund(bytes);
+        bytes
     }
 }
 

@@ -120,8 +120,9 @@ impl Group {
         let mut keepers = self.keepers.lock();
         let is_new =
             !keepers.iter().any(|other| std::ptr::addr_eq(Arc::as_ptr(other), member.as_ptr()));
-        keepers.extend(member.upgrade().filter(|_| is_new && self.is_capturing()));
-        self.is_capturing()
+        let is_capturing = self.is_capturing();
+        keepers.extend((is_new && is_capturing).then(|| member.upgrade()).flatten());
+        is_capturing
     }
 }
 

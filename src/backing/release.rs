@@ -8,7 +8,7 @@ use super::driver::handles_of;
 use super::memory::{Page, PageRun, Place, ProviderRegion, Release, offset_by};
 use super::owner::{Backing, Paging};
 use crate::contract::provider::RegionRequest;
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 use crate::order::Ticket;
 use crate::sync::atomic::Ordering::SeqCst;
 
@@ -27,6 +27,8 @@ pub(crate) struct Released {
     pub(crate) places: SmallVec<[Place; 1]>,
     /// Whether anything has gone.
     pub(crate) has_gone: bool,
+    /// How many reserved bytes have.
+    pub(crate) bytes: usize,
     /// The first failure.
     pub(crate) error: Option<Error>,
 }
@@ -129,7 +131,7 @@ impl Backing {
         let is_gone = match &mut release {
             Release::Region(region, runs) => {
                 runs.retain_mut(|run| !self.unmap(run, released));
-                runs.is_empty() && released.note(self.free_region(region))
+                runs.is_empty() && self.free_region(region, released)
             }
             Release::Pages(run, ticket) => {
                 ticket.as_ref().is_none_or(Ticket::is_complete) && self.unmap(run, released)
@@ -138,7 +140,10 @@ impl Backing {
                 // SAFETY: the last address of the page has let go of it.
                 let destroy = |provider: &_| unsafe { handles_of(provider)?.destroy_page(*page) };
                 let destroyed = self.driver.call_to_release(destroy);
-                released.note(destroyed.inspect(|()| self.driver.returned(self.page_size())))
+                destroyed
+                    .iter()
+                    .for_each(|()| released.bytes += self.driver.returned(self.page_size()));
+                released.note(destroyed)
             }
         };
         released.has_gone |= is_gone;
@@ -166,10 +171,15 @@ impl Backing {
         self.release_kept(released);
     }
 
+    /// Keeps the sub-pool alive, and has it told, until the captures end. Returns whether there are any.
+    pub(crate) fn outlast_captures(&self) -> bool {
+        self.groups().iter().any(|group| group.add_keeper(&self.member))
+    }
+
     /// Releases the regions that were kept for captures, or else has the sub-pool told when those end.
     fn release_kept(&self, released: &mut Released) {
         let has_any = !self.unreleased.lock().kept.is_empty();
-        if has_any && !self.groups().iter().any(|group| group.add_keeper(&self.member)) {
+        if has_any && !self.outlast_captures() {
             let kept = std::mem::take(&mut self.unreleased.lock().kept);
             for region in kept.into_values() {
                 self.offer(Release::Region(region, Vec::new()), released);
@@ -178,18 +188,18 @@ impl Backing {
     }
 
     #[inline]
-    fn free_region(&self, region: &ProviderRegion) -> Result<(), Error> {
+    fn free_region(&self, region: &ProviderRegion, released: &mut Released) -> bool {
         // SAFETY: this is the region as it came, and it has no spans, pending frees or pages.
-        self.driver.call_to_release(|provider| unsafe {
+        let freed = self.driver.call_to_release(|provider| unsafe {
             match region.is_virtual {
                 true => provider.unreserve(region.base, region.request),
                 false => provider.free(region.base, region.request),
             }
-        })?;
-        if !region.is_virtual {
-            self.driver.returned(region.size());
+        });
+        if freed.is_ok() && !region.is_virtual {
+            released.bytes += self.driver.returned(region.size());
         }
-        Ok(())
+        released.note(freed)
     }
 
     /// Unmaps a run from its end, as far as it can, and returns whether that was all of it.
@@ -211,7 +221,7 @@ impl Backing {
             run.size -= size;
             match run.pages.pop() {
                 Some(page) => self.drop_page(page, released),
-                None => self.driver.returned(size),
+                None => released.bytes += self.driver.returned(size),
             }
         }
         released.places.extend(run.place);
@@ -229,6 +239,11 @@ impl Drop for Backing {
     fn drop(&mut self) {
         let mut last_try = Released::default();
         self.release_again(true, false, &mut last_try);
+        if !self.unreleased.lock().kept.is_empty() {
+            let message =
+                "cannot release memory: a graph is being captured, and the sub-pool has ended";
+            last_try.note(Err(Error::new(ErrorKind::Unsupported, message)));
+        }
         self.budget().note(last_try.error.map_or(Ok(()), Err));
     }
 }

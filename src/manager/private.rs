@@ -135,7 +135,8 @@ pub struct PrivateConfig {
 }
 
 impl PrivateConfig {
-    /// Where the pool's memory comes from. By default, the key's provider.
+    /// Where the pool's memory comes from. By default, the key's provider. If the CPU may use that one's
+    /// memory, it must be allowed to use this one's.
     #[must_use]
     pub fn provider(mut self, provider: impl Provider) -> Self {
         self.provider = Some(Arc::new(provider));
@@ -155,6 +156,12 @@ impl PrivateConfig {
         if let Some(provider) = self.provider {
             let mut capabilities = provider.capabilities();
             capabilities.validate()?;
+            // A route would take the key's collections there.
+            if of_key.capabilities.cpu_access() && !capabilities.cpu_access() {
+                let message =
+                    "the CPU may use the key's memory, and not that of the private pool's provider";
+                return Err(Error::new(ErrorKind::InvalidConfig, message));
+            }
             if capabilities.is_unsafe_to_pool() {
                 capabilities = capabilities.with_largest_shared_region(0);
             }

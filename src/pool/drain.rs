@@ -36,6 +36,8 @@ pub(crate) struct Drain<'a> {
     pool: &'a Pool,
     transit: Transit,
     error: Option<Error>,
+    /// The bytes that the provider has taken back.
+    pub(super) released: usize,
 }
 
 impl<'a> Drain<'a> {
@@ -49,7 +51,7 @@ impl<'a> Drain<'a> {
     /// Goes on with memory that has left its owner already.
     #[inline]
     pub(super) fn resume(pool: &'a Pool, transit: Transit) -> Self {
-        Self { pool, transit, error: None }
+        Self { pool, transit, error: None, released: 0 }
     }
 
     #[inline]
@@ -93,11 +95,11 @@ impl<'a> Drain<'a> {
         self
     }
 
-    /// Releases what `round` asks for, from every heap.
-    pub(crate) fn reclaim(&mut self, mut round: Round<'_>) -> &mut Self {
+    /// Releases what `round` asks for, from every heap. Returns whether they named all that it wanted.
+    pub(crate) fn reclaim(&mut self, mut round: Round<'_>) -> bool {
         let pool = self.pool;
         pool.heaps.iter().for_each(|heap| drop(self.reclaim_from(heap, &mut round)));
-        self
+        round.wanted == 0
     }
 
     /// Runs `round` on one heap, and returns the pending frees that were in its way.
@@ -218,7 +220,8 @@ impl<'a> Drain<'a> {
     }
 
     /// Tells the heaps which addresses they have again.
-    fn end_release(&mut self, Released { places, error, .. }: Released) {
+    fn end_release(&mut self, Released { places, bytes, error, .. }: Released) {
+        self.released += bytes;
         self.note(error);
         for place in places {
             self.release_named(self.pool.heaps.at(place.heap).end_unmapping(place));

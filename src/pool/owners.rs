@@ -80,8 +80,13 @@ impl Pool {
     /// Lets a sub-pool that has no handle go, if it holds no memory. The caller has an `Arc`.
     #[inline]
     pub(super) fn end_if_spent(&self) {
-        if !self.backing.has_regions() {
-            self.keep_alive.lock().take_if(|_| !self.backing.has_regions());
+        let is_spent = || !self.backing.has_regions();
+        // Its drop makes a last try at what the provider has refused, which a capture would not allow.
+        if is_spent()
+            && self.keep_alive.lock().take_if(|_| is_spent()).is_some()
+            && self.backing.has_unreleased()
+        {
+            self.backing.outlast_captures();
         }
     }
 }

@@ -217,22 +217,23 @@ impl Member for Pool {
 
     fn give_up(&self, wanted: usize, taken_from: Option<Among>) -> (usize, Vec<Ticket>) {
         taken_from.inspect(|&among| self.backing.clear_candidate(among));
-        let (reserved, mut tickets) = (self.backing.account().reserved(), Vec::new());
-        let released = || reserved.saturating_sub(self.backing.account().reserved());
+        let (mut released, mut tickets) = (0, Vec::new());
         self.budget().note(self.drain(|drain| {
             drain.gather(Depth::Shortage);
             self.heaps.publish();
             // Before the round: a free that completes after it must not go unnoticed.
             tickets = self.open_tickets();
             tickets.retain(|ticket| ticket.timeline.health().is_ok());
-            if released() < wanted {
-                drain.reclaim(Round::for_bytes(wanted - released()));
-            }
-            if released() >= wanted || !tickets.is_empty() || self.backing.has_unreleased() {
+            // What is named may not go: the provider can refuse it, and a capture can keep it.
+            while drain.released < wanted
+                && drain.reclaim(Round::for_bytes(wanted - drain.released))
+            {}
+            released = drain.released;
+            if released >= wanted || !tickets.is_empty() || self.backing.has_unreleased() {
                 self.backing.keep_candidate();
             }
         }));
-        (released(), tickets)
+        (released, tickets)
     }
 
     fn usage(&self) -> Usage {

@@ -44,8 +44,9 @@ impl Pressure<'_> {
         let budget = self.backing.budget();
         let (mut deadline, mut retries, mut may_ask) = (None, 0, true);
         loop {
-            let size = (asker.size)();
+            // In this order, bytes that another thread is waking are never counted twice.
             let live = (budget.totals.used.now() - budget.totals.asleep.now()).max(0);
+            let size = (asker.size)();
             if size.saturating_add_signed(live) <= budget.max_size()
                 && size <= MAX_SIZE
                 && let Some(served) = self.try_in_turn(serve, &mut error)?

@@ -165,3 +165,47 @@ fn a_private_pool_can_have_its_own_provider_and_separate_regions() {
     }
     assert_eq!(own.bytes_held(), 0);
 }
+
+#[test]
+fn padding_that_has_no_memory_is_not_taken_for_a_hole() {
+    let manager = Rig::virtual_arena().builder().max_size(10 * MIB).build().unwrap();
+    let private = manager.private_pool(&0).unwrap();
+    let _first = private.sub_pool().allocate(2 * MIB, 4 * MIB).unwrap();
+    drop(private.sub_pool().allocate(8 * MIB, 4 * MIB).unwrap());
+    let _reused = private.sub_pool().allocate(2 * MIB, 8).unwrap();
+    assert_eq!(manager.stats().reserved, 10 * MIB);
+}
+
+#[test]
+fn no_route_takes_collections_to_memory_that_the_cpu_may_not_use() {
+    let mapping = |(): &()| Ok(subpool::SubPool::new(subpool::providers::Host::new()));
+    let manager = subpool::PoolManager::<(), subpool::strategies::Arena, _>::builder(mapping);
+    let on_device = PrivateConfig::default().provider(Simulated::new());
+    let refusal = manager.build().unwrap().private_pool_with(&(), on_device);
+    assert_eq!(kind(refusal), Some(ErrorKind::InvalidConfig));
+}
+
+#[test]
+fn idle_memory_is_still_found_after_a_capture_has_kept_some_from_a_request() {
+    for rig in Rig::pooling() {
+        let (manager, queue) =
+            (rig.builder().max_size(64 * MIB).build().unwrap(), Queue::running());
+        drop([(); 16].map(|()| manager.allocate(&0, 4 * MIB, 8).unwrap()));
+        let route = manager.private_pool(&1).unwrap().capture(&queue.handle).unwrap();
+        drop((manager.allocate(&2, 4 * MIB, 8), manager.allocate(&2, 60 * MIB, 8), route));
+        drop(manager.allocate(&3, 64 * MIB, 8).unwrap());
+    }
+}
+
+#[test]
+fn a_region_that_was_refused_goes_back_after_a_capture_that_outlasts_its_pool() {
+    let rig = Rig::all().last().unwrap();
+    let (manager, queue) = (rig.manager(), Queue::running());
+    let block = manager.allocate(&0, MIB, 8).unwrap();
+    rig.device.fail(CallKind::Free, 1, ErrorKind::Provider);
+    drop(block);
+    let route = manager.private_pool(&1).unwrap().capture(&queue.handle).unwrap();
+    manager.remove(&0).unwrap();
+    drop(route);
+    rig.assert_all_returned();
+}
