@@ -123,9 +123,9 @@ impl Backing {
             .and_then(|()| self.driver.call(|provider| provider.reserve(range)));
         let filled = base.clone().and_then(|base| {
             while mapped < size {
+                let start = offset_by(base, mapped);
                 // SAFETY: the range is new, and has no page here yet.
-                self.driver
-                    .call(|provider| unsafe { provider.map(offset_by(base, mapped), page) })?;
+                self.driver.call(|provider| unsafe { provider.map(start, page) })?;
                 self.driver.gained(page);
                 mapped += page;
             }

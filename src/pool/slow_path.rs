@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::drain::{Depth, Drain};
-use super::free::return_span_on;
 use super::grow::Grower;
 use super::observer::Call;
+use super::ordered::return_span_on;
 use super::owners::Pool;
 use super::request::{Request, Shape};
 use crate::caches::{Cache, EmptySlabs};
@@ -282,7 +282,7 @@ impl SlowPath<'_> {
         };
         let home = heaps.settle(last)?;
         move_home(last, home);
-        // Pages that are being mapped are the request's already, so it must be let in before it looks.
+        // A search that may grow can set pages aside for the request, so the permit comes first.
         let grower = request.may_grow.then(|| self.grower(request, attempt)).transpose()?;
         let found = heaps.find(Search { request, stream, home, may_wait: attempt.may_wait })?;
         let span = match (found, grower) {

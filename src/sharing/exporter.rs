@@ -31,7 +31,7 @@ struct Server {
 }
 
 struct Offer {
-    hold: Exported,
+    exported: Exported,
     /// The addresses of the pieces that the block touches.
     pieces: Range<usize>,
 }
@@ -41,7 +41,7 @@ impl Offer {
     fn pieces(&self, mut address: usize, count: usize) -> Message {
         let mut message = Message::new(kind::ANSWER, [0; 4]);
         for done in 0..count.min(BATCH) {
-            match self.hold.piece(address) {
+            match self.exported.piece(address) {
                 Ok(piece) => {
                     address = piece.addresses.end;
                     message.add_piece(piece);
@@ -99,9 +99,10 @@ impl Exporter {
     pub unsafe fn export(&self, registry: &Registry, ptr: NonNull<u8>) -> Result<Export, Error> {
         let offer = || {
             // SAFETY: the caller's promise.
-            let hold = unsafe { Exported::new(&registry.map, ptr) }?;
-            let pieces = hold.piece(0)?.addresses.start..hold.piece(usize::MAX)?.addresses.end;
-            Ok(Arc::new(Offer { hold, pieces }))
+            let exported = unsafe { Exported::new(&registry.map, ptr) }?;
+            let pieces =
+                exported.piece(0)?.addresses.start..exported.piece(usize::MAX)?.addresses.end;
+            Ok(Arc::new(Offer { exported, pieces }))
         };
         let offer = offer().map_err(|error: Error| error.context("cannot export"))?;
         let handle = Handle { exporter: self.0.number, export: random_number()? };
@@ -122,7 +123,7 @@ fn spawn(work: impl FnOnce() + Send + 'static) -> Result<(), Error> {
     without_signals(|| builder.spawn(work)).map(drop).map_err(failed)
 }
 
-/// Answers one importer. Its holds end with its socket, however its process ends.
+/// Answers one importer. What it has open is closed with its socket, however its process ends.
 fn serve(peer: &Socket, server: &Weak<Server>) {
     let mut open: HashMap<u64, Vec<Arc<Offer>>> = HashMap::new();
     while let Ok(Some(Message { kind, numbers: [export, address, count, _], .. })) = peer.receive()
@@ -133,8 +134,8 @@ fn serve(peer: &Socket, server: &Weak<Server>) {
                 .and_then(|server| lock(&server.offers).get(&export)?.upgrade())
                 .map(|offer| {
                     let ends = [
-                        offer.hold.block.start,
-                        offer.hold.block.end,
+                        offer.exported.block.start,
+                        offer.exported.block.end,
                         offer.pieces.start,
                         offer.pieces.end,
                     ];

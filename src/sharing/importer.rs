@@ -35,7 +35,7 @@ struct Shared {
 /// It closes with its last block.
 struct Connection {
     pool: SubPoolHandle,
-    /// Held for a whole open or close, so that no hold ends while its memory is in `windows`.
+    /// Held for a whole open or close, so that the exporter lets go of no block while its memory is in `windows`.
     state: Mutex<State>,
 }
 
@@ -219,7 +219,7 @@ impl Imported {
         // SAFETY: that was the last block in it.
         let unmap = || share(pool, |sharing| unsafe { sharing.close(base, self.window.len()) });
         let unmapped = if blocks == 1 && !pool.budget().is_abandoned() { unmap() } else { Ok(()) };
-        // An exporter that has gone has no hold to end.
+        // An exporter that has gone need not be told.
         let _ = state.ask(kind::CLOSE, self.export, [0; 2]);
         unmapped
     }

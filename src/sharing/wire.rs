@@ -23,7 +23,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 
 /// What a message is. A request's first number is an export.
 pub(super) mod kind {
-    /// Takes a hold. The answer has the addresses of the block, and of the pieces around it.
+    /// Keeps a block from reuse. The answer has the addresses of the block, and of the pieces around it.
     pub(in crate::sharing) const OPEN: u64 = 1;
     /// The answer has pieces from the address in the second number on, at most as many as the third.
     pub(in crate::sharing) const PIECES: u64 = 2;

@@ -19,7 +19,7 @@ const NONE: Id = 0;
 const BIN_BITS: u32 = 5;
 const BINS: usize = 64 * 16;
 /// How many extents of a bin are compared to find the best.
-const GLANCE: usize = 4;
+const HOLES_TRIED_QUICKLY: usize = 4;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Extent {
@@ -140,7 +140,7 @@ impl Extents {
     #[inline(always)]
     fn best_in(&self, bin: usize, size: usize) -> Option<Id> {
         let (mut best, mut least, mut id) = (NONE, (usize::MAX, 0), self.bins[bin]);
-        for _ in 0..GLANCE {
+        for _ in 0..HOLES_TRIED_QUICKLY {
             if id == NONE {
                 break;
             }
@@ -159,7 +159,7 @@ impl Extents {
     }
 
     /// The smallest free extent that `fits`, among those that may be of `sizes`. The others of its
-    /// bin that fit go to the front, where a glance finds them.
+    /// bin that fit go to the front, where a quick search finds them.
     pub(super) fn search(
         &mut self,
         sizes: Range<usize>,

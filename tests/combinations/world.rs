@@ -89,6 +89,9 @@ impl Live {
     }
 }
 
+/// A block's start and size.
+type Extent = (NonNull<u8>, usize);
+
 pub struct World {
     pub setup: Setup,
     pub device: Device,
@@ -101,7 +104,7 @@ pub struct World {
     pub capture: Option<Route>,
     /// Whether the captured stream is the present one.
     pub is_stream_captured: bool,
-    pub checkpoint: Option<(Checkpoint, Vec<(NonNull<u8>, usize)>)>,
+    pub checkpoint: Option<(Checkpoint, Vec<Extent>)>,
     pub export: Option<(Export, Range<usize>, Home)>,
     /// After a close, the only way to the sub-pool.
     pub closed: Option<SubPoolHandle>,

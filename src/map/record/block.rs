@@ -69,7 +69,7 @@ impl SpanRef {
         let is_start = index < self.capacity()
             && index.wrapping_mul(self.block_size.load(Acquire)) == offset
             && self.belongs_to(manager);
-        is_start.then(|| (BlockRef { span: self, index: index as u32 }, live))
+        is_start.then_some((BlockRef { span: self, index: index as u32 }, live))
     }
 
     /// The block that starts at `address`, if `manager` (when given) owns it, in a slab that the
@@ -86,7 +86,7 @@ impl SpanRef {
         let (index, rest) = divide(address.wrapping_sub(base.addr()), reciprocal);
         let is_start = rest < reciprocal && index < self.capacity();
         (is_start && manager.is_none_or(|id| id.get() == owner))
-            .then(|| BlockRef { span: self, index: index as u32 })
+            .then_some(BlockRef { span: self, index: index as u32 })
     }
 
     #[inline(always)]

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use crate::{Error, ErrorKind, Fence, Stream};
 
 /// How long a wrong fence gets to complete early.
-const GLANCE: Duration = Duration::from_millis(30);
+const MOMENT: Duration = Duration::from_millis(30);
 
 /// The checks that every [`Stream`] and its [`Fence`]s must pass, as the library's own do.
 ///
@@ -140,7 +140,7 @@ impl<'a, S: Stream, H: Send> StreamConformance<'a, S, H> {
             let fences =
                 self.during((self.stall)(&stream), "recording, asking or dropping a fence", || {
                     let fences: Vec<_> = (0..200).map(|_| record(&stream)).step_by(10).collect();
-                    thread::sleep(GLANCE);
+                    thread::sleep(MOMENT);
                     let is_early =
                         fences.iter().any(|fence| completes_within(&**fence, Duration::ZERO));
                     if is_early { Err("a fence has completed before its work") } else { Ok(fences) }
@@ -152,7 +152,7 @@ impl<'a, S: Stream, H: Send> StreamConformance<'a, S, H> {
     fn waiting_blocks(&self) {
         let stream = (self.new_stream)();
         let (stall, fence) = ((self.stall)(&stream), record(&stream));
-        let (has_waited, result) = Self::outlasts(stall, 3 * GLANCE, || fence.wait());
+        let (has_waited, result) = Self::outlasts(stall, 3 * MOMENT, || fence.wait());
         result.expect("a fence can be waited for");
         assert!(has_waited, "`wait` has returned before the fence's work");
         assert!(completes_within(&*fence, Duration::ZERO), "a fence is not complete after `wait`");
@@ -162,9 +162,9 @@ impl<'a, S: Stream, H: Send> StreamConformance<'a, S, H> {
         let stream = (self.new_stream)();
         let (stall, fence) = ((self.stall)(&stream), record(&stream));
         // Dropping a stream may wait for its work.
-        let (has_waited, is_complete) = Self::outlasts(stall, 10 * GLANCE, || {
+        let (has_waited, is_complete) = Self::outlasts(stall, 10 * MOMENT, || {
             drop(stream);
-            completes_within(&*fence, GLANCE)
+            completes_within(&*fence, MOMENT)
         });
         assert!(has_waited || !is_complete, "dropping a stream has completed its fence");
         self.must_complete(&*fence);
@@ -189,7 +189,7 @@ impl<'a, S: Stream, H: Send> StreamConformance<'a, S, H> {
             let idle = (self.new_stream)();
             (0..200).for_each(|_| _ = record(&idle).is_complete());
             let after = record(&second);
-            let is_early = completes_within(&*after, GLANCE);
+            let is_early = completes_within(&*after, MOMENT);
             if is_early {
                 Err("a fence does not cover an earlier `wait_for`")
             } else {
@@ -205,7 +205,7 @@ impl<'a, S: Stream, H: Send> StreamConformance<'a, S, H> {
             let own = (!stream.records_from_any_thread()).then(|| record(&stream));
             let ask = || {
                 let fence = own.unwrap_or_else(|| record(&stream));
-                (!completes_within(&*fence, GLANCE)).then_some(fence)
+                (!completes_within(&*fence, MOMENT)).then_some(fence)
             };
             let fence = thread::scope(|scope| scope.spawn(ask).join());
             fence.ok().flatten().ok_or("a fence does not work on another thread")
