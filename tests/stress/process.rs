@@ -174,8 +174,8 @@ fn case_46_the_copy_of_sleeping_contents_leaves_the_process_at_each_wake() {
 }
 
 #[test]
-fn case_60_small_blocks_run_out_of_addresses_with_an_error() {
-    in_child_process("case_60_small_blocks_run_out_of_addresses_with_an_error", || {
+fn case_60_small_blocks_fill_few_addresses_and_get_an_error() {
+    in_child_process("case_60_small_blocks_fill_few_addresses_and_get_an_error", || {
         limit_addresses(footprint()[0] + 96 * MIB);
         for (size, Rig { config, .. }) in
             [8, 256].into_iter().flat_map(|size| Rig::all().take(3).map(move |rig| (size, rig)))
