@@ -27,6 +27,8 @@ const RETIRED_LANES_TRIED: usize = 3;
 pub(crate) enum Reach<'a> {
     /// The held blocks that are due.
     Due,
+    /// Also a few lanes of streams that are retired.
+    Retired,
     /// This stream's lane, and a few held blocks.
     Stream(&'a Timeline),
     /// A few lanes and held blocks. It records no fence on this stream for blocks that it can reuse.
@@ -83,21 +85,18 @@ impl DeferredFrees {
         LaneRef::new(&self.lanes, stream.id)
     }
 
-    /// Gives a stream a lane, unless it has one.
-    pub(crate) fn admit(&self, stream: &Arc<Timeline>) -> Result<(), Error> {
+    /// Gives a stream a lane, unless it has one. Returns whether it is new here.
+    pub(crate) fn admit(&self, stream: &Arc<Timeline>) -> Result<bool, Error> {
         if self.lanes.lock(stream.id).is_some() {
-            return Ok(());
+            return Ok(false);
         }
         if !self.supports_streams() {
             let message = "the device does not support stream-ordered memory";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        for ticket in self.next_tickets(RETIRED_LANES_TRIED, |lane| lane.timeline.is_retired()).1 {
-            self.budget().poll(&ticket);
-        }
         self.is_used.store(true, Release);
         drop(self.lane(stream));
-        Ok(())
+        Ok(true)
     }
 
     /// The lane of a stream that has been admitted, even if that has ended since.
@@ -222,6 +221,11 @@ impl DeferredFrees {
         }
         let (ids, tickets) = match reach {
             Reach::Due => Default::default(),
+            Reach::Retired => {
+                let is_retired = |lane: &Lane| lane.timeline.is_retired();
+                let (_, tickets) = self.next_tickets(RETIRED_LANES_TRIED, is_retired);
+                (tickets.iter().map(|ticket| ticket.timeline.id).collect(), tickets)
+            }
             Reach::Stream(stream) => {
                 let ticket = self.lanes.lock(stream.id).and_then(|mut locked| {
                     locked.enqueue();
@@ -243,7 +247,7 @@ impl DeferredFrees {
             locked.remove_if_spent();
         }
         let misses = match reach {
-            Reach::Due => 0,
+            Reach::Due | Reach::Retired => 0,
             Reach::Stream(_) | Reach::Nearby(_) => NEARBY,
             Reach::All => usize::MAX,
         };

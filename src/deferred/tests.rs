@@ -31,7 +31,7 @@ fn stalled() -> (SimulatedStream, StreamHandle) {
 #[test]
 fn a_block_is_lent_to_its_own_stream_and_waits_for_everyone_else() {
     let ((deferred, blocks), (stream, own), (_, other)) = (deferred(2), stalled(), stalled());
-    [&own, &other].into_iter().for_each(|stream| deferred.admit(&stream.timeline).unwrap());
+    [&own, &other].into_iter().for_each(|stream| _ = deferred.admit(&stream.timeline).unwrap());
     for &block in &blocks {
         deferred.put_off(&own.timeline, (block, own.timeline.epoch_now()));
     }

@@ -89,6 +89,11 @@ impl<'a> HeapRef<'a> {
         heap.free(slab)
     }
 
+    /// Notes that `stream` now tries this heap first.
+    pub(crate) fn move_in(self, stream: &Arc<Timeline>) {
+        self.lock().moved_in = Some(Ticket::for_work_so_far(stream));
+    }
+
     /// Names idle memory as `round` asks.
     pub(crate) fn reclaim(self, round: Round<'_>) -> Named {
         self.lock().reclaim(round)

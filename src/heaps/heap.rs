@@ -24,6 +24,9 @@ pub(super) struct Heap {
     pub(super) regions: Regions,
     /// The latest ticket of each stream that may have pending frees here, by id.
     pub(super) streams: Tickets,
+    /// The stream that last moved in, at the point that it had reached. It counts as busy here although
+    /// it has freed nothing yet, or the streams that it has moved away from would follow it.
+    pub(super) moved_in: Option<Ticket>,
     /// The bytes held from the provider and not named for release.
     pub(super) reserved: usize,
     /// The bytes of the spans that are out, but for parked ones.
@@ -52,6 +55,7 @@ impl Heap {
             strategy,
             regions: Regions::default(),
             streams: Tickets::new(),
+            moved_in: None,
             reserved: 0,
             in_use: 0,
             used: LocalCount::default(),

@@ -2,7 +2,8 @@
 //!
 //! There is one rule. Everyone starts in the first heap, which packs best. A thread that finds another
 //! at that lock moves to a heap of its own, once. Before the sub-pool grows, a search tries the other
-//! heaps that are not busy: those that it can lock at once, and in which no other stream has pending frees.
+//! heaps that are not busy: those that it can lock at once, and in which no other stream has pending frees
+//! or has just moved in.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;

@@ -164,9 +164,14 @@ impl Heap {
         })
     }
 
-    /// The latest ticket of one of the other streams that have pending frees here.
+    /// The latest ticket of one of the other streams that are busy here.
     pub(super) fn ticket_of_another(&mut self, stream: Option<&Timeline>) -> Option<Ticket> {
-        self.has_other_streams(stream).then_some(())?;
+        if !self.has_other_streams(stream) {
+            return self
+                .moved_in
+                .clone()
+                .filter(|ticket| !ticket.is_on(stream) && !ticket.is_complete());
+        }
         self.streams.iter().rfind(|ticket| !ticket.is_on(stream)).cloned()
     }
 

@@ -65,6 +65,11 @@ impl Ticket {
         Self { timeline: Arc::new(Timeline::new(None)), epoch: 1 }
     }
 
+    /// A ticket that the next fence on `timeline` completes.
+    pub(crate) fn for_work_so_far(timeline: &Arc<Timeline>) -> Self {
+        Self { timeline: timeline.clone(), epoch: timeline.open.load(Acquire) }
+    }
+
     /// The part of the ticket that waiting could see complete. That is all of it, unless its stream is
     /// being captured.
     pub(crate) fn within_reach(self) -> Option<Self> {

@@ -229,6 +229,16 @@ impl<'a> Drain<'a> {
     }
 }
 
+impl Pool {
+    /// Gives a stream a lane. Streams come and go, so each new one clears away a few that have gone.
+    pub(super) fn admit(&self, stream: &Arc<Timeline>) -> Result<(), Error> {
+        if self.deferred.admit(stream)? {
+            Drain::new(self).return_complete(Reach::Retired);
+        }
+        Ok(())
+    }
+}
+
 impl Drop for Drain<'_> {
     #[inline]
     fn drop(&mut self) {

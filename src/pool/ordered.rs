@@ -117,7 +117,7 @@ impl Claim {
         if pool.state.check(Operation::Drain).is_err() {
             return Ok(None);
         }
-        let admitted = streams.into_iter().try_for_each(|stream| pool.deferred.admit(stream));
+        let admitted = streams.into_iter().try_for_each(|stream| pool.admit(stream));
         admitted.map(|()| Some(pool.pin())).inspect_err(|_| self.0.undo())
     }
 

@@ -75,7 +75,7 @@ impl SlowPath<'_> {
         let Request { size, align, stream } = self.request;
         self.pool.state.check(Operation::Allocate)?;
         if let Some(stream) = stream {
-            stream.health().and_then(|()| self.pool.deferred.admit(stream))?;
+            stream.health().and_then(|()| self.pool.admit(stream))?;
         }
         self.pool.allocate_at_home(size, align, self.request.timeline())
     }
@@ -295,6 +295,9 @@ impl SlowPath<'_> {
             _ => return Ok(None),
         };
         move_home(home, span.heap());
+        if let Some(stream) = self.request.stream.filter(|_| span.heap() != home) {
+            heaps.at(span.heap()).move_in(stream);
+        }
         Ok(Some(span))
     }
 

@@ -74,3 +74,22 @@ fn metadata_does_not_grow_with_churn_of_threads_streams_keys_or_managers() {
     let (early, late) = (churn(1..300), churn(300..1500));
     assert!(late <= early + 16 * KIB, "{early} bytes grew to {late}");
 }
+
+#[test]
+fn case_54_metadata_stays_flat_with_a_stream_for_each_request() {
+    let _turn = heap::take_turn();
+    let (manager, mut in_flight) =
+        (Rig::virtual_arena().manager(), std::collections::VecDeque::new());
+    let mut serve = |requests| {
+        for _ in 0..requests {
+            let queue = Queue::stalled();
+            [64, 256 * KIB].into_iter().for_each(|size| _ = queue.cycle(&manager, size));
+            in_flight.push_back(queue.stream);
+            in_flight.drain(..in_flight.len().saturating_sub(4)).for_each(|stream| stream.resume());
+        }
+        heap::bytes()
+    };
+    let (early, late) = (serve(1000), serve(9000));
+    assert!(late <= early + 256 * KIB, "{early} bytes grew to {late}");
+    in_flight.into_iter().for_each(|stream| stream.resume());
+}

@@ -285,11 +285,10 @@ fn many_stalled_streams_settle_in_heaps_of_their_own() {
         blocks[slot].into_iter().for_each(|ptr| queue.free(&manager, ptr).unwrap());
         blocks[slot] = Some(queue.allocate(&manager, 64 << random.u32(..=12)).unwrap());
     }
-    // These sizes take one virtual region in a heap. A stream may follow another into a new heap
-    // before that has freed anything there, and then moves on.
+    // These sizes take one virtual region in a heap, and the first heap is left to whoever stays.
     let regions = manager.snapshot().remove(0).regions;
     let heaps = regions.iter().filter(|region| region.extent.size >= GIB).count();
-    assert!(heaps <= STREAMS * 3 / 2, "{heaps} heaps with {:?}", manager.stats());
+    assert!(heaps <= STREAMS + 1, "{heaps} heaps with {:?}", manager.stats());
     queues.iter().for_each(|queue| queue.stream.resume());
 }
 

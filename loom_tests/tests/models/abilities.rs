@@ -154,7 +154,7 @@ fn sleep_against_growth() {
     check_long(|| {
         let (rig, other) = (PagedRig::that_may_sleep(), Thread::spawn());
         let allocate = || rig.pool.allocate_raw(BIG, 8).ok().map(|ptr| ptr.addr());
-        let (block, ()) = other.race(allocate, || sleep(&rig.pool).unwrap());
+        let ((), block) = other.race(|| sleep(&rig.pool).unwrap(), allocate);
         assert_eq!(rig.device.bytes_held(), 0);
         rig.pool.wake().unwrap();
         rig.finish(block);
@@ -199,7 +199,7 @@ fn sleep_against_capture() {
         let (rig, queue, other) = (PagedRig::that_may_sleep(), Queue::new(), Thread::spawn());
         let (kept, private) = (rig.allocate(BIG, None), rig.manager.private_pool(&()).unwrap());
         let begin = || (private.capture(queue.handle()).unwrap(), rig.device.bytes_held());
-        let (slept, (capture, held)) = other.race(|| sleep(&rig.pool).is_ok(), begin);
+        let ((capture, held), slept) = other.race(begin, || sleep(&rig.pool).is_ok());
         assert_eq!([held, rig.device.bytes_held()], [if slept { 0 } else { BIG }; 2]);
         drop((capture, private));
         rig.pool.wake().unwrap();

@@ -70,7 +70,8 @@ fn among_holes(provider: impl Provider + Clone, count: usize, calls: usize) -> R
 
 /// A stream that completes nothing, with a free pending on it.
 fn lagging(manager: &Manager) -> Result<(SimulatedStream, StreamHandle)> {
-    let stream = SimulatedStream::new();
+    // Any other kind is polled for a time, which would make the count of instructions vary.
+    let stream = SimulatedStream::new().thread_bound();
     stream.stall();
     let handle = StreamHandle::register(stream.clone());
     pair_on(manager, 64, &handle).and(pair_on(manager, 256 * KIB, &handle))?;
