@@ -198,7 +198,8 @@ fn sleep_against_capture() {
     check_long(|| {
         let (rig, queue, other) = (PagedRig::that_may_sleep(), Queue::new(), Thread::spawn());
         let (kept, private) = (rig.allocate(BIG, None), rig.manager.private_pool(&()).unwrap());
-        let begin = || (private.capture(queue.handle()).unwrap(), rig.device.bytes_held());
+        // Loom sees the counter, and would not try this in the middle of a change that only the device knows of.
+        let begin = || (private.capture(queue.handle()).unwrap(), rig.pool.stats().reserved);
         let ((capture, held), slept) = other.race(begin, || sleep(&rig.pool).is_ok());
         assert_eq!([held, rig.device.bytes_held()], [if slept { 0 } else { BIG }; 2]);
         drop((capture, private));
