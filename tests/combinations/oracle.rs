@@ -127,10 +127,13 @@ impl World {
             }
         }
         let private = self.pool(Home::Private).map_or(0, |pool| pool.stats().reserved);
+        // A sleep that has failed half way leaves some.
+        let asleep = self.pool(Home::Key).filter(|pool| pool.is_asleep());
+        let left = asleep.map_or(0, |pool| pool.stats().reserved);
         // The pages of a pending block that has moved are counted at its old addresses.
         let pending: usize = self.pending.iter().map(|(range, _)| range.len() + 2 * PAGE).sum();
         let moved = if self.manager.stats().pages_moved > 0 { pending } else { 0 };
-        pages.len() * PAGE + private + moved + self.manager.stats().idle.backing
+        pages.len() * PAGE + private + left + moved + self.manager.stats().idle.backing
     }
 
     /// Ends everything, and checks that the device has all its memory back.
