@@ -130,6 +130,8 @@ fn case_56_an_importer_gives_up_on_an_exporter_whose_worker_has_outlived_it() {
         // SAFETY: it ends this process, with nothing dropped.
         unsafe { libc::raise(libc::SIGKILL) };
     });
+    // The read below then fails, and does not hang, if the exporter has died.
+    drop(sender);
     let (mut handle, manager) = ([0; 24], on_host(false).build().unwrap());
     handles.read_exact(&mut handle).unwrap();
     let importer = Importer::new(manager.sub_pool(&()).unwrap());
