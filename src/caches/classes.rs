@@ -5,6 +5,7 @@ use crate::contract::strategy::Plan;
 use crate::contract::{MAX_SIZE, PAGE};
 use crate::error::{Error, ErrorKind};
 use crate::map::Class;
+use crate::sync::boxed_array;
 
 /// What the table gives for a size that has no class. No slab is ever filed under it.
 const NO_CLASS: Class = Class::MAX;
@@ -14,7 +15,7 @@ const MAX_TABULATED: usize = 32 << 10;
 
 pub(crate) struct Classes {
     /// The class of each size, in steps of [`STEP`].
-    table: [Class; MAX_TABULATED / STEP],
+    table: Box<[Class; MAX_TABULATED / STEP]>,
     /// The block and slab size of each class.
     sizes: Box<[(usize, usize)]>,
     has_short_slabs: bool,
@@ -47,7 +48,7 @@ impl Classes {
             return Err(Error::new(ErrorKind::Strategy, message));
         }
         let mut classes = Self {
-            table: [NO_CLASS; MAX_TABULATED / STEP],
+            table: boxed_array(|| NO_CLASS),
             sizes: plan.classes.as_slice().into(),
             has_short_slabs: plan.has_short_slabs,
         };

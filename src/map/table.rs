@@ -18,7 +18,7 @@ use super::recycler::Recycler;
 use crate::contract::PAGE;
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::atomic::{AtomicPtr, AtomicUsize};
-use crate::sync::{Mutex, OnceBox, scaled};
+use crate::sync::{Mutex, OnceBox, boxed_array, scaled};
 
 const ZONE: usize = 1 << scaled(30, 18);
 const LEAF: usize = 1 << scaled(21, 15);
@@ -54,12 +54,6 @@ const fn mark_from(address: usize, tier: usize) -> usize {
 }
 
 type Links<const N: usize> = [Link; N];
-
-#[cold]
-fn links<const N: usize>() -> Box<Links<N>> {
-    let links: Box<[Link]> = (0..N).map(|_| Link::default()).collect();
-    links.try_into().ok().expect("the length is right")
-}
 
 /// No link is null.
 struct Leaf(Links<{ LEAF / PAGE }>);
@@ -152,7 +146,7 @@ impl Table {
         }
         let tier = TIERS[1..].iter().filter(|&&bits| size >= 1 << bits).count();
         let zone = self.zone_to_write(first);
-        zone.fine.get_or_set(links)[mark_from(first, 0)].set(Some(span));
+        zone.fine.get_or_set(|| boxed_array(Link::default))[mark_from(first, 0)].set(Some(span));
         zone.insert_marks(tier, first, last, span);
         for number in first / ZONE..last / ZONE {
             let start = (number + 1) * ZONE;
@@ -334,8 +328,8 @@ impl Zone {
     #[inline(always)]
     fn insert_marks(&self, tier: usize, first: usize, last: usize, span: SpanRef) {
         let links = match tier {
-            0 => &self.fine.get_or_set(links)[..],
-            _ => &self.coarse.get_or_set(links)[coarse_marks(tier)],
+            0 => &self.fine.get_or_set(|| boxed_array(Link::default))[..],
+            _ => &self.coarse.get_or_set(|| boxed_array(Link::default))[coarse_marks(tier)],
         };
         let high = (last - first / ZONE * ZONE).min(ZONE) >> TIERS[tier];
         links[mark_from(first, tier)..high + 1].iter().for_each(|link| link.set(Some(span)));

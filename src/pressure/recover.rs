@@ -173,7 +173,7 @@ impl Pressure<'_> {
                 return true;
             }
         }
-        let remark = format_args!("pending frees did not help within {timeout:?}");
+        let remark = format!("pending frees did not help within {timeout:?}");
         *error = error.clone().with_suffix(remark);
         false
     }

@@ -18,6 +18,13 @@ impl<T> std::ops::Deref for Padded<T> {
     }
 }
 
+/// Makes an array on the heap, one item at a time: a thread's stack may be as small as 64 KiB.
+#[cold]
+pub(crate) fn boxed_array<T, const N: usize>(item: impl FnMut() -> T) -> Box<[T; N]> {
+    let items: Box<[T]> = std::iter::repeat_with(item).take(N).collect();
+    items.try_into().ok().expect("the length is right")
+}
+
 /// A number that no other call in this process returns.
 pub(crate) fn unique_id() -> NonZero<u64> {
     static ISSUED: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);

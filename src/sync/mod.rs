@@ -23,7 +23,7 @@ mod thread_key;
 pub(crate) use background::Chore;
 pub(crate) use deadline::{Deadline, wait_until};
 pub(crate) use errands::{leave_errand, run_errands};
-pub(crate) use helpers::{Countdown, Padded, lock_std, push_pruning, unique_id};
+pub(crate) use helpers::{Countdown, Padded, boxed_array, lock_std, push_pruning, unique_id};
 pub(crate) use lock::{Guard, Lock, SpinLock};
 pub(crate) use mutex::{Condvar, Gate, Mutex};
 pub(crate) use once::OnceBox;
