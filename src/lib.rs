@@ -55,9 +55,9 @@ pub use contract::strategy::Strategy;
 pub use contract::stream::{Fence, Stream};
 pub use error::{Error, ErrorKind, Shortage};
 pub use manager::{
-    Block, Builder, Checkpoint, Extent, IdleRelease, Key, Leak, Lookup, ManagerId, PoolAllocator,
-    PoolManager, PrivateConfig, PrivatePool, RegionSnapshot, Registry, Report, Restored, Route,
-    SubPool, SubPoolHandle, SubPoolSnapshot,
+    Block, Builder, Checkpoint, Extent, Growable, IdleRelease, Key, Leak, Lookup, ManagerId,
+    PoolAllocator, PoolManager, PrivateConfig, PrivatePool, RegionSnapshot, Registry, Report,
+    Restored, Route, SubPool, SubPoolHandle, SubPoolSnapshot,
 };
 pub use map::Tag;
 pub use order::{StreamHandle, StreamId};
@@ -92,6 +92,7 @@ mod promises {
     assert_impl_all!(Checkpoint: Send, Sync, Clone);
     assert_impl_all!(Route: Send, Sync);
     assert_impl_all!(Block: Send, Sync);
+    assert_impl_all!(Growable: Send, Sync);
     assert_impl_all!(StreamHandle: Send, Sync);
     assert_impl_all!(Builder<u32, strategies::Arena, std::sync::Arc<dyn Provider>>: Send);
     assert_not_impl_any!(Block: Clone);

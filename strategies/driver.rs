@@ -73,6 +73,10 @@ impl<S: Strategy> Driver<S> {
 }
 
 impl Releaser for Books {
+    fn sweep_all(&mut self) {
+        unreachable!("no strategy can ask for that");
+    }
+
     fn wanted(&self) -> usize {
         self.wanted
     }

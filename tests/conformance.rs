@@ -81,3 +81,10 @@ over_every_provider! {
     direct: Direct = DirectConfig::default();
     any: AnyStrategy = BuddyConfig::default().smallest_class(8192).idle_regions(0).into();
 }
+
+/// The blocks are hardly touched, so this takes little memory.
+#[test]
+#[cfg(target_os = "linux")]
+fn shared_host_pages_in_large_handles() {
+    Conformance::<Arena>::new(Host::new().with_shared_pages(true)).budget(8 << 30).steps(100).run();
+}

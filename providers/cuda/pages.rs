@@ -25,7 +25,7 @@ impl Shared {
         self.enter(|driver| unsafe { driver.cuMemRelease(memory.get()) })
     }
 
-    /// Maps pieces of memory of `size` bytes each, one after the other.
+    /// Maps pieces of memory, each with its size, one after the other.
     ///
     /// # Safety
     ///
@@ -33,22 +33,22 @@ impl Shared {
     pub(super) unsafe fn map(
         &self,
         start: NonNull<u8>,
-        size: usize,
-        pieces: &[PageHandle],
+        pieces: impl IntoIterator<Item = (PageHandle, usize)>,
     ) -> Result<(), Error> {
-        let at = |index: usize| start.as_ptr().wrapping_add(index * size);
+        let at = |address: usize| start.as_ptr().with_addr(address);
         self.enter(|driver| {
-            let mut mapped = 0;
-            let result = pieces.iter().try_for_each(|piece| {
+            let (mut mapped, mut next) = (Vec::new(), start.addr().get());
+            let result = pieces.into_iter().try_for_each(|(piece, size)| {
                 // SAFETY: the caller's promise.
-                unsafe { driver.cuMemMap(at(mapped), size, 0, piece.get(), 0) }
-                    .map(|()| mapped += 1)
+                unsafe { driver.cuMemMap(at(next), size, 0, piece.get(), 0) }?;
+                mapped.push((next, size));
+                next += size;
+                Ok(())
             });
-            let admit =
-                |()| lock(&self.peers).admit(driver, start.addr().get(), size, pieces.len());
             // SAFETY: nothing uses these mappings yet.
-            let undo = |index| _ = unsafe { driver.cuMemUnmap(at(index), size) };
-            result.and_then(admit).inspect_err(|_| (0..mapped).for_each(undo))
+            let undo = |&(address, size): &_| _ = unsafe { driver.cuMemUnmap(at(address), size) };
+            let admitted = result.and_then(|()| lock(&self.peers).admit(driver, &mapped));
+            admitted.inspect_err(|_| mapped.iter().for_each(undo))
         })
     }
 
@@ -65,7 +65,7 @@ impl Shared {
     ) -> Result<(), Error> {
         // SAFETY: the caller's promise.
         unsafe {
-            let (mapped, released) = (self.map(start, size, &[memory]), self.release(memory));
+            let (mapped, released) = (self.map(start, [(memory, size)]), self.release(memory));
             mapped?;
             released.inspect_err(|_| _ = self.unmap(start, size))
         }
@@ -106,8 +106,16 @@ unsafe impl PageHandles for Pages {
         Err(Error::new(ErrorKind::OutOfMemory, message).with_code(ERROR_OUT_OF_MEMORY.into()))
     }
 
+    fn most_pages(&self) -> usize {
+        usize::MAX
+    }
+
     fn create_page(&self) -> Result<PageHandle, Error> {
-        self.context.0.create(self.size)
+        self.create_pages(1)
+    }
+
+    fn create_pages(&self, count: usize) -> Result<PageHandle, Error> {
+        Ok(self.context.0.create(count.saturating_mul(self.size))?.with_pages(count))
     }
 
     unsafe fn destroy_page(&self, page: PageHandle) -> Result<(), Error> {
@@ -116,12 +124,13 @@ unsafe impl PageHandles for Pages {
     }
 
     unsafe fn map_pages(&self, start: NonNull<u8>, pages: &[PageHandle]) -> Result<(), Error> {
+        let pieces = pages.iter().map(|&page| (page, page.pages() * self.size));
         // SAFETY: the caller's promise.
-        unsafe { self.context.0.map(start, self.size, pages) }
+        unsafe { self.context.0.map(start, pieces) }
     }
 
-    unsafe fn unmap_page(&self, start: NonNull<u8>, _: PageHandle) -> Result<(), Error> {
+    unsafe fn unmap_page(&self, start: NonNull<u8>, page: PageHandle) -> Result<(), Error> {
         // SAFETY: the caller's promise.
-        unsafe { self.context.0.unmap(start, self.size) }
+        unsafe { self.context.0.unmap(start, page.pages() * self.size) }
     }
 }

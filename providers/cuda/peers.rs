@@ -30,19 +30,14 @@ impl Peers {
         Self { own, others, mappings: BTreeMap::new() }
     }
 
-    /// Opens `count` new mappings of `size` bytes, one after the other, to the device and its peers.
-    pub(super) fn admit(
-        &mut self,
-        driver: &Driver,
-        start: usize,
-        size: usize,
-        count: usize,
-    ) -> Result<(), Error> {
+    /// Opens new mappings to the device and its peers: the address and size of each, one after the other.
+    pub(super) fn admit(&mut self, driver: &Driver, new: &[(usize, usize)]) -> Result<(), Error> {
+        let Some(&(start, _)) = new.first() else { return Ok(()) };
         let allowed = self.others.iter().filter(|(_, may)| *may).map(|&(peer, _)| peer);
         let access: Vec<_> =
             allowed.chain([self.own]).map(|device| Access::new(device, true)).collect();
-        set_access(driver, start, count * size, &access)?;
-        self.mappings.extend((0..count).map(|index| (start + index * size, size)));
+        set_access(driver, start, new.iter().map(|(_, size)| size).sum(), &access)?;
+        self.mappings.extend(new.iter().copied());
         Ok(())
     }
 

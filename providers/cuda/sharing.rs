@@ -58,30 +58,25 @@ impl Shared {
         self.enter(import).map(PageHandle::new)
     }
 
-    /// Maps pieces of one size together, as opening addresses to the device costs by the call.
+    /// Maps the pieces together, as opening addresses to the device costs by the call.
     ///
     /// # Safety
     ///
     /// As many addresses at `start` as the pieces have are reserved, and unmapped.
     unsafe fn import_pages(
         &self,
-        mut start: NonNull<u8>,
+        start: NonNull<u8>,
         mut pieces: impl Iterator<Item = Result<Piece, Error>>,
     ) -> Result<(), Error> {
         let mut pages = Vec::new();
         let imported = pieces.try_for_each(|piece| {
             let piece = piece?;
-            self.import_page(&piece).map(|page| pages.push((piece.addresses.len(), page)))
+            self.import_page(&piece).map(|page| pages.push((page, piece.addresses.len())))
         });
-        let map = |run: &[(usize, PageHandle)]| {
-            let (size, handles) = (run[0].0, Vec::from_iter(run.iter().map(|page| page.1)));
-            let next = start.map_addr(|start| start.saturating_add(size * run.len()));
-            // SAFETY: the caller's promise.
-            unsafe { self.map(std::mem::replace(&mut start, next), size, &handles) }
-        };
-        let mapped = imported.and_then(|()| pages.chunk_by(|a, b| a.0 == b.0).try_for_each(map));
+        // SAFETY: the caller's promise.
+        let mapped = imported.and_then(|()| unsafe { self.map(start, pages.iter().copied()) });
         // SAFETY: the handles are ours. Memory that is mapped lasts until it is unmapped.
-        pages.iter().map(|&(_, page)| unsafe { self.release(page) }).fold(mapped, Result::and)
+        pages.iter().map(|&(page, _)| unsafe { self.release(page) }).fold(mapped, Result::and)
     }
 }
 

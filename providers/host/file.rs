@@ -43,6 +43,10 @@ impl MemoryFile {
         lock(&self.state)
     }
 
+    fn size_of(&self, handle: &PageHandle) -> usize {
+        handle.pages() * self.page_size
+    }
+
     fn descriptor(&self) -> Result<RawFd, Error> {
         self.state().file().map(|file| file.as_raw_fd())
     }
@@ -186,19 +190,28 @@ unsafe impl PageHandles for MemoryFile {
         true
     }
 
+    fn most_pages(&self) -> usize {
+        usize::MAX
+    }
+
     fn create_page(&self) -> Result<PageHandle, Error> {
-        leave_headroom(self.page_size)?;
-        self.take(self.page_size).map(|offset| PageHandle::new(offset as u64))
+        self.create_pages(1)
+    }
+
+    fn create_pages(&self, count: usize) -> Result<PageHandle, Error> {
+        let size = count.saturating_mul(self.page_size);
+        leave_headroom(size)?;
+        self.take(size).map(|offset| PageHandle::new(offset as u64).with_pages(count))
     }
 
     unsafe fn destroy_page(&self, page: PageHandle) -> Result<(), Error> {
-        self.put(page.get() as usize, self.page_size)
+        self.put(page.get() as usize, self.size_of(&page))
     }
 
     unsafe fn map_pages(&self, start: NonNull<u8>, pages: &[PageHandle]) -> Result<(), Error> {
         let (file, mut done) = (self.descriptor()?, 0);
-        for run in pages.chunk_by(|a, b| a.get() + self.page_size as u64 == b.get()) {
-            let size = run.len() * self.page_size;
+        for run in pages.chunk_by(|a, b| a.get() + self.size_of(a) as u64 == b.get()) {
+            let size = run.iter().map(|page| self.size_of(page)).sum();
             // SAFETY: the caller vouches for the addresses, which nothing uses before this returns.
             unsafe {
                 map_file(start.as_ptr().add(done), size, file, run[0].get())
@@ -206,14 +219,16 @@ unsafe impl PageHandles for MemoryFile {
             }
             done += size;
         }
-        let starts = (start.addr().get()..).step_by(self.page_size);
-        let places = pages.iter().map(|page| (self.page_size, page.get() as usize));
-        self.state().places.extend(starts.zip(places));
+        let (mut state, mut address) = (self.state(), start.addr().get());
+        for page in pages {
+            state.places.insert(address, (self.size_of(page), page.get() as usize));
+            address += self.size_of(page);
+        }
         Ok(())
     }
 
-    unsafe fn unmap_page(&self, start: NonNull<u8>, _: PageHandle) -> Result<(), Error> {
+    unsafe fn unmap_page(&self, start: NonNull<u8>, page: PageHandle) -> Result<(), Error> {
         // SAFETY: the caller's promise.
-        unsafe { self.unmap(start, self.page_size) }
+        unsafe { self.unmap(start, self.size_of(&page)) }
     }
 }

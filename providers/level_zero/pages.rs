@@ -13,7 +13,7 @@ use crate::{Error, ErrorKind, RegionRequest};
 
 /// The driver's page grows with the size that it is asked about. That of a size this large suits
 /// every run of pages.
-const LARGE_SIZE: usize = 1 << 30;
+pub(super) const LARGE_SIZE: usize = 1 << 30;
 
 /// One device's virtual memory.
 pub(super) struct Pages {

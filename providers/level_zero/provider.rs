@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use super::context::{Context, DeviceIndex, invalid};
 use super::device::Device;
 use super::native::{Handle, is_device_lost};
-use super::pages::Pages;
+use super::pages::{LARGE_SIZE, Pages};
 use super::regions::{self, FreePolicy, MAX_ALIGN, Source};
 use super::residency::{Extent, make_resident};
 use crate::providers::Residency;
@@ -343,9 +343,18 @@ unsafe impl PageHandles for LevelZero {
         false
     }
 
+    fn most_pages(&self) -> usize {
+        self.pages().map_or(1, |(_, size)| LARGE_SIZE.min(self.capabilities().max_size()) / size)
+    }
+
     fn create_page(&self) -> Result<PageHandle, Error> {
+        self.create_pages(1)
+    }
+
+    fn create_pages(&self, count: usize) -> Result<PageHandle, Error> {
         let (pages, size) = self.pages()?;
-        pages.create(size).map(|physical| PageHandle::new(physical.0.expose_provenance() as u64))
+        let physical = pages.create(count.saturating_mul(size))?;
+        Ok(PageHandle::new(physical.0.expose_provenance() as u64).with_pages(count))
     }
 
     unsafe fn destroy_page(&self, page: PageHandle) -> Result<(), Error> {
@@ -354,23 +363,25 @@ unsafe impl PageHandles for LevelZero {
     }
 
     unsafe fn map_pages(&self, start: NonNull<u8>, handles: &[PageHandle]) -> Result<(), Error> {
-        let ((pages, size), mut mapped) = (self.pages()?, 0);
-        let at = |index: usize| start.map_addr(|address| address.saturating_add(index * size));
+        let ((pages, page_size), mut mapped, mut next) = (self.pages()?, Vec::new(), start);
         // SAFETY: the caller vouches for the pages, and nothing uses them before this returns.
         unsafe {
-            let result = handles.iter().enumerate().try_for_each(|(index, &page)| {
-                pages.attach(at(index), size, physical(page))?;
-                mapped += 1;
-                self.make_resident(Extent::new(at(index), size))
+            let result = handles.iter().try_for_each(|&page| {
+                let (start, size) = (next, page.pages() * page_size);
+                pages.attach(start, size, physical(page))?;
+                mapped.push((start, page));
+                next = start.map_addr(|address| address.saturating_add(size));
+                self.make_resident(Extent::new(start, size))
             });
             result.inspect_err(|_| {
-                (0..mapped).for_each(|index| _ = self.unmap_page(at(index), handles[index]))
+                mapped.iter().for_each(|&(at, page)| _ = self.unmap_page(at, page))
             })
         }
     }
 
-    unsafe fn unmap_page(&self, start: NonNull<u8>, _: PageHandle) -> Result<(), Error> {
-        let (pages, size) = self.pages()?;
+    unsafe fn unmap_page(&self, start: NonNull<u8>, page: PageHandle) -> Result<(), Error> {
+        let (pages, page_size) = self.pages()?;
+        let size = page.pages() * page_size;
         // SAFETY: the caller's promise.
         self.release(Extent::new(start, size), || unsafe { pages.detach(start, size) }.map(drop))
     }

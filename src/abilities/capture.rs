@@ -27,7 +27,7 @@ impl Capture {
 
 impl Drop for Capture {
     fn drop(&mut self) {
-        if model_is_failing() || self.pool.state.check(Operation::Route).is_err() {
+        if model_is_failing() || self.pool.state.is_inherited() {
             return;
         }
         self.pool.budget().note(self.stream.end_capture());

@@ -65,7 +65,7 @@ impl Exported {
 
 impl Drop for Exported {
     fn drop(&mut self) {
-        if self.pool.state.check(Operation::Drain).is_ok() {
+        if !self.pool.state.is_inherited() {
             self.ticket.timeline.complete(self.ticket.epoch);
             self.pool.deferred.order_with_holds();
             self.pool

@@ -1,11 +1,14 @@
-//! Placement in a private pool: best fit in memory that never goes or moves.
+//! Placement in a private pool: best fit in memory that never goes, at addresses that stay mapped.
 //!
 //! It is the library's own, whatever the manager's strategy, since restoring a layout must put a block
 //! at a given place, which no strategy is asked to do.
 
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
-use crate::contract::reclaim::Reclaim;
+use crate::contract::reclaim::{Cause, Reclaim};
 use crate::contract::span::{Growth, Placement, Region, Span, SpanRequest};
 use crate::contract::strategy::Placer;
 use crate::contract::{MAX_ALIGN, MAX_SIZE};
@@ -15,9 +18,24 @@ const SMALLEST_REGION: usize = 2 << 20;
 /// Each region's offsets get numbers of their own, this far apart, so that no hole spans two regions.
 const STRIDE: usize = 2 * MAX_SIZE;
 
+/// How many holes a move looks at, beyond one for each page that it wants.
+const FRUITLESS: usize = 256;
+
+/// Once it is set, a pool's pages stay where they are: a checkpoint may want any block back.
+#[derive(Clone, Default)]
+pub(crate) struct Pin(Arc<AtomicBool>);
+
+impl Pin {
+    pub(crate) fn set(&self) {
+        self.0.store(true, SeqCst);
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Fixed {
-    is_virtual: bool,
+    /// The provider's page, unless the pool takes a region each time that it grows.
+    page: Option<usize>,
+    pin: Pin,
     /// A larger region serves one block at a time.
     largest_shared: usize,
     /// By id. None ever goes.
@@ -42,9 +60,8 @@ impl Grown {
 }
 
 impl Fixed {
-    /// Unless it `is_virtual`, it takes a region each time that it grows.
-    pub(super) fn new(is_virtual: bool, largest_shared: usize) -> Self {
-        Self { is_virtual, largest_shared, ..Self::default() }
+    pub(super) fn new(page: Option<usize>, largest_shared: usize, pin: Pin) -> Self {
+        Self { page, largest_shared, pin, ..Self::default() }
     }
 
     fn is_shared(&self, region: &Region) -> bool {
@@ -90,13 +107,13 @@ impl Fixed {
 
 impl Placer for Fixed {
     fn allocate(&mut self, request: &SpanRequest) -> Placement {
-        match self.reuse(request).or_else(|| self.is_virtual.then(|| self.extend(request))?) {
+        match self.reuse(request).or_else(|| self.page.and_then(|_| self.extend(request))) {
             Some(span) if self.allocate_at(span) => Placement::Span(span),
             _ => Placement::Grow(
                 Growth::new(request.size)
                     .with_preferred(SMALLEST_REGION)
                     .with_any_size(true)
-                    .with_virtual(self.is_virtual),
+                    .with_virtual(self.page.is_some()),
             ),
         }
     }
@@ -137,7 +154,27 @@ impl Placer for Fixed {
         }
     }
 
-    fn reclaim(&mut self, _: &mut Reclaim<'_>) {}
+    /// It gives up pages only to move, from the smallest holes first. Their addresses are not used again.
+    fn reclaim(&mut self, reclaim: &mut Reclaim<'_>) {
+        let may_move = reclaim.cause() == Cause::Move && !self.pin.0.load(SeqCst);
+        let Some(page) = self.page.filter(|_| may_move) else { return };
+        let holes: Vec<_> =
+            self.holes.at_least(page).take(reclaim.wanted() / page + FRUITLESS).collect();
+        for hole in holes {
+            let grown = &self.regions[hole.start / STRIDE];
+            let (id, origin) = (grown.region.id, grown.origin());
+            let mut pages =
+                (hole.start - origin).next_multiple_of(page)..(hole.end - origin) / page * page;
+            while !pages.is_empty()
+                && let Some(run) = reclaim.idle_pages(id, pages.clone(), reclaim.wanted())
+            {
+                if reclaim.take_pages(Span::new(id, run.start, run.len())) {
+                    self.holes.take_at(origin + run.start, run.len());
+                }
+                pages.end = run.start;
+            }
+        }
+    }
 
     fn resize(&mut self, _: Span, _: usize) -> Option<Span> {
         None

@@ -48,7 +48,7 @@ impl Lease {
     /// A stream's route comes before its thread's.
     #[inline]
     fn target_of(&self, request: &Request<'_>) -> Option<Arc<Self>> {
-        if !self.pool.state.has_routes() || self.pool.state.check(Operation::Route).is_err() {
+        if !self.pool.state.has_routes() || self.pool.state.is_inherited() {
             return None;
         }
         let stream = request.stream.map(|stream| Caller::Stream(stream.id));
@@ -103,7 +103,7 @@ impl Routing {
 
 impl Drop for Routing {
     fn drop(&mut self) {
-        if model_is_failing() || self.from.pool.state.check(Operation::Route).is_err() {
+        if model_is_failing() || self.from.pool.state.is_inherited() {
             return;
         }
         let routes = &mut self.from.routes.lock();

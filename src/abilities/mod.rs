@@ -7,6 +7,7 @@ mod capture;
 #[cfg(target_os = "linux")]
 mod export;
 mod fixed;
+mod growable;
 mod lease;
 mod private;
 mod sleep;
@@ -14,6 +15,8 @@ mod sleep;
 pub(crate) use capture::Capture;
 #[cfg(target_os = "linux")]
 pub(crate) use export::{Exported, share};
+pub(crate) use fixed::Pin;
+pub(crate) use growable::GrowableBlock;
 pub(crate) use lease::{Caller, Lease, Routing, may_be_called};
 pub(crate) use private::{Layout, layouts, private_blueprint, restore};
 pub(crate) use sleep::{sleep, wake};

@@ -5,7 +5,8 @@ use std::num::NonZero;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::fixed::Fixed;
+use super::fixed::{Fixed, Pin};
+use crate::contract::capabilities::VirtualMemory;
 use crate::contract::span::Span;
 use crate::contract::strategy::Plan;
 use crate::error::{Error, ErrorKind};
@@ -17,11 +18,15 @@ pub(crate) type Layout = BTreeMap<NonZero<usize>, (usize, Span)>;
 
 type Pointers = Vec<NonNull<u8>>;
 
-/// A private pool on the provider of `blueprint`.
-pub(crate) fn private_blueprint(blueprint: Blueprint, is_virtual: bool) -> Blueprint {
-    let largest_shared = blueprint.capabilities.largest_shared_region();
-    let new_strategy = Arc::new(move || Box::new(Fixed::new(is_virtual, largest_shared)) as _);
-    Blueprint { plan: Plan { keeps_memory: true, ..Plan::new() }, new_strategy, ..blueprint }
+/// A private pool on the provider of `blueprint`. Its pages move if that one's do.
+pub(crate) fn private_blueprint(blueprint: Blueprint, is_virtual: bool) -> (Blueprint, Pin) {
+    let (capabilities, pin) = (&blueprint.capabilities, Pin::default());
+    let page = capabilities.virtual_memory().filter(|_| is_virtual).map(VirtualMemory::page_size);
+    let (largest_shared, theirs) = (capabilities.largest_shared_region(), pin.clone());
+    let new_strategy =
+        Arc::new(move || Box::new(Fixed::new(page, largest_shared, theirs.clone())) as _);
+    let plan = Plan { keeps_memory: true, slack: blueprint.plan.slack, ..Plan::new() };
+    (Blueprint { plan, new_strategy, ..blueprint }, pin)
 }
 
 /// The blocks that are live, and those that are put off.

@@ -34,12 +34,12 @@ pub(crate) fn wake(pool: &Pool) -> Result<(), Error> {
     let size = || {
         // The pages of blocks that were freed meanwhile need not come back.
         pool.budget().note(pool.trim(0));
-        pool.backing.account().own.asleep.now().max(0) as usize
+        pool.backing.account().asleep()
     };
     // The permit is for one try, so the shortage callback may use the sub-pool.
     let try_once = |pressure: &Pressure<'_>| {
         let mut permit = pool.state.admit(Operation::Wake)?;
-        let bytes = pool.backing.account().own.asleep.now().max(0) as usize;
+        let bytes = pool.backing.account().asleep();
         pressure.get(bytes, false, |waiter| pool.backing.wake(waiter, &mut permit)).map(Some)
     };
     let asker = Asker { key: &*pool.identity().key, size: &size, align: pool.backing.page_size() };

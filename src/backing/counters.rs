@@ -107,6 +107,10 @@ impl Account {
     pub(crate) fn reserved(&self) -> usize {
         self.own.reserved.now() as usize
     }
+
+    pub(crate) fn asleep(&self) -> usize {
+        self.own.asleep.now().max(0) as usize
+    }
 }
 
 /// Used bytes that the shared counters do not have yet, so that a thread seldom writes to those.

@@ -4,29 +4,19 @@ use std::sync::Arc;
 
 use super::budget::Budget;
 use super::counters::Account;
-use super::sleeper::Sleeper;
-use crate::contract::pages::PageHandles;
 use crate::contract::provider::Provider;
 use crate::error::{Error, ErrorKind, contain};
 
 /// A provider whose calls are counted, cannot panic, and end when its manager is abandoned.
 pub(crate) struct Driver {
     provider: Arc<dyn Provider>,
-    /// The provider again, if the sub-pool may sleep.
-    pub(super) sleeper: Option<Arc<Sleeper>>,
     pub(crate) budget: Arc<Budget>,
     pub(crate) account: Account,
 }
 
 impl Driver {
-    pub(super) fn new(
-        provider: Arc<dyn Provider>,
-        sleeper: Option<Arc<Sleeper>>,
-        budget: Arc<Budget>,
-        account: Account,
-    ) -> Self {
-        let provider = sleeper.clone().map_or(provider, |sleeper| sleeper);
-        Self { provider, sleeper, account, budget }
+    pub(super) fn new(provider: Arc<dyn Provider>, budget: Arc<Budget>, account: Account) -> Self {
+        Self { provider, account, budget }
     }
 
     /// Asks something that is no call into the driver proper, and so is not counted.
@@ -72,26 +62,14 @@ impl Driver {
         self.account.count(1, |counters| &counters.provider_allocations);
     }
 
-    /// Notes that the provider has taken back `bytes` that were named for release. Returns how many
-    /// of them were reserved, and not asleep.
+    /// Notes that the provider has taken back `bytes` that were named for release.
     #[inline]
-    pub(super) fn returned(&self, mut bytes: usize) -> usize {
-        if let Some(sleeper) = &self.sleeper {
-            let asleep = sleeper.take_dropped(bytes);
-            self.account.drop_asleep(asleep);
-            bytes -= asleep;
-        }
+    pub(super) fn returned(&self, bytes: usize) {
         self.account.add_reserved(-(bytes as isize));
         self.account.count(bytes, |counters| &counters.released);
         self.account.count(1, |counters| &counters.provider_frees);
         self.budget.refund(bytes);
-        bytes
     }
-}
-
-pub(super) fn handles_of(provider: &dyn Provider) -> Result<&dyn PageHandles, Error> {
-    let gone = || Error::new(ErrorKind::Provider, "the provider no longer has page handles");
-    provider.page_handles().ok_or_else(gone)
 }
 
 impl Drop for Driver {

@@ -2,21 +2,15 @@
 
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::Arc;
 
 use smallvec::SmallVec;
 
 use crate::contract::PAGE;
-use crate::contract::pages::PageHandle;
 use crate::contract::provider::{Attachment, RegionRequest};
 use crate::contract::span::Span;
 use crate::order::Ticket;
 
 pub(crate) type Ranges = SmallVec<[Range<usize>; 2]>;
-
-/// A page of a provider that has handles. Each address that it is mapped at has a clone, and
-/// whoever gives up the last one destroys the page.
-pub(crate) type Page = Arc<PageHandle>;
 
 /// Device addresses are no Rust allocation, so this is not `NonNull::add`.
 #[inline]
@@ -53,6 +47,10 @@ impl ProviderRegion {
         self.request.size()
     }
 
+    pub(super) fn whole(&self) -> NonNull<[u8]> {
+        NonNull::slice_from_raw_parts(self.base, self.size())
+    }
+
     /// The bytes of memory that came with it.
     pub(crate) fn bytes(&self) -> usize {
         if self.is_virtual { 0 } else { self.size() }
@@ -80,15 +78,10 @@ pub(crate) struct Place {
     pub(crate) is_kept: bool,
 }
 
-/// Mapped pages, one after the other, that are to leave their addresses.
+/// Whole handles, one after the other, that are to leave their addresses.
 pub(crate) struct PageRun {
-    pub(crate) start: NonNull<u8>,
-    /// The bytes that are still mapped.
-    pub(crate) size: usize,
-    /// One for each of those pages, or none if the provider has no handles.
-    pub(crate) pages: Vec<Page>,
-    /// `None` if their region is going too.
-    pub(crate) place: Option<Place>,
+    pub(crate) pages: NonNull<[u8]>,
+    pub(crate) place: Place,
     /// Work on a stream may be using these addresses.
     pub(crate) is_pending: bool,
 }
@@ -98,12 +91,10 @@ unsafe impl Send for PageRun {}
 
 /// Something to give back to the provider.
 pub(crate) enum Release {
-    /// With the pages that are still mapped in it.
-    Region(ProviderRegion, Vec<PageRun>),
+    /// With whatever pages are still in it.
+    Region(ProviderRegion),
     /// Once the ticket, if there is one, is complete.
     Pages(PageRun, Option<Ticket>),
-    /// A page that is mapped nowhere.
-    Page(PageHandle),
 }
 
 impl Release {

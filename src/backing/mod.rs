@@ -4,16 +4,19 @@
 mod budget;
 mod cache_limit;
 mod counters;
+mod credit;
 mod driver;
 mod group;
+mod handles;
+mod mapping;
 mod memory;
 mod owner;
 mod pages;
+mod paging;
 mod queue;
 mod regions;
 mod release;
 mod sleep;
-mod sleeper;
 mod unreleased;
 
 pub(crate) use budget::{Budget, Hook, Settings};
@@ -21,13 +24,12 @@ pub use cache_limit::CacheLimit;
 pub(crate) use cache_limit::IdleBytes;
 pub(crate) use counters::{Counters, LocalCount};
 pub(crate) use group::{Among, Group, Groups, Member, Transit, Usage};
-pub(crate) use memory::{Page, PageRun, Place, ProviderRegion, Ranges, Release};
-pub(crate) use owner::{Backing, Commons, Source};
-pub(crate) use pages::{MANY_PAGES, PageMapping};
+pub(crate) use mapping::{MANY_HANDLES, PageMapping};
+pub(crate) use memory::{PageRun, Place, ProviderRegion, Ranges, Release};
+pub(crate) use owner::{Backing, Commons, Source, capabilities_in_pages};
 pub(crate) use queue::Waiter;
 pub(crate) use release::Released;
-pub use sleeper::Contents;
-pub(crate) use sleeper::Sleeper;
+pub use sleep::Contents;
 
 #[cfg(all(test, not(loom)))]
 mod fixture;

@@ -8,8 +8,9 @@ use super::cache_limit::CacheLimit;
 use super::counters::Account;
 use super::driver::Driver;
 use super::group::{Among, Group, Groups, Member, Releasing, Transit, announce};
+use super::pages::Pages;
+use super::paging::Paging;
 use super::queue::Waiter;
-use super::sleeper::Sleeper;
 use super::unreleased::Unreleased;
 use crate::contract::PAGE;
 use crate::contract::capabilities::{Capabilities, VirtualMemory};
@@ -21,22 +22,17 @@ use crate::sync::Mutex;
 use crate::sync::atomic::Ordering::{Relaxed, SeqCst};
 use crate::sync::atomic::{AtomicBool, AtomicUsize};
 
-/// How a provider puts memory behind addresses.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Paging {
-    /// A page goes back only if it was mapped by itself.
-    OneByOne,
-    Runs,
-    Handles {
-        maps_twice: bool,
-    },
+/// What a provider can do if each of its regions is pages in a range of addresses, so that it can sleep.
+/// `None` if it has no virtual memory.
+pub(crate) fn capabilities_in_pages(own: &Capabilities) -> Option<Capabilities> {
+    let page_size = own.virtual_memory()?.page_size();
+    let in_pages = own.clone().with_granularity(page_size).with_max_align(page_size);
+    Some(in_pages.with_exact_sizes(false))
 }
 
 /// Where a sub-pool's memory comes from.
 pub(crate) struct Source {
     pub(crate) provider: Arc<dyn Provider>,
-    /// Stands in front of the provider, if the sub-pool may sleep.
-    pub(crate) sleeper: Option<Arc<Sleeper>>,
     pub(crate) capabilities: Capabilities,
     pub(crate) keeps_memory: bool,
 }
@@ -59,7 +55,7 @@ pub(crate) struct Backing {
     pub(crate) keeps_memory: bool,
     pub(crate) capabilities: Capabilities,
     pub(crate) map: Arc<AddressMap>,
-    pub(super) paging: Paging,
+    pub(crate) pages: Pages,
     /// How many regions are out.
     pub(super) regions: AtomicUsize,
     pub(super) unreleased: Mutex<Unreleased>,
@@ -73,26 +69,27 @@ pub(crate) struct Backing {
 
 impl Backing {
     pub(crate) fn new(
-        Source { provider, sleeper, capabilities, keeps_memory }: Source,
+        Source { provider, capabilities, keeps_memory }: Source,
         Commons { map, budget, groups }: Commons,
         state: Arc<State>,
         member: Weak<dyn Member>,
     ) -> Self {
         let on_device = groups[Among::Device as usize].reserved.clone();
         let account = Account::new(budget.totals.clone(), on_device);
-        let driver = Driver::new(provider, sleeper, budget, account);
-        let paging = driver.ask(|provider| match provider.page_handles() {
-            Some(handles) => Paging::Handles { maps_twice: handles.maps_twice() },
-            None if provider.unmaps_any_pages() => Paging::Runs,
-            None => Paging::OneByOne,
-        });
+        let in_pages = capabilities_in_pages(&capabilities).filter(|_| budget.settings.may_sleep);
+        let driver = Driver::new(provider, budget, account);
+        let pages = Pages::new(
+            driver.ask(Paging::of).unwrap_or(Paging::OneByOne),
+            capabilities.virtual_memory().map_or(PAGE, VirtualMemory::page_size),
+            in_pages.is_some(),
+        );
         Self {
             state,
             driver,
             keeps_memory,
-            capabilities,
+            capabilities: in_pages.unwrap_or(capabilities),
             map,
-            paging: paging.unwrap_or(Paging::OneByOne),
+            pages,
             regions: AtomicUsize::new(0),
             unreleased: Mutex::default(),
             may_have_unreleased: AtomicBool::new(false),
@@ -118,20 +115,24 @@ impl Backing {
     }
 
     pub(crate) fn page_size(&self) -> usize {
-        self.capabilities.virtual_memory().map_or(PAGE, VirtualMemory::page_size)
+        self.pages.size
+    }
+
+    pub(super) fn may_sleep(&self) -> bool {
+        self.pages.gate.is_some()
     }
 
     pub(crate) fn has_page_handles(&self) -> bool {
-        matches!(self.paging, Paging::Handles { .. })
-    }
-
-    /// Whether each page takes a call of its own, so that one which fails has found the device full.
-    pub(crate) fn gets_pages_singly(&self) -> bool {
-        self.paging != Paging::Runs
+        self.pages.paging.has_handles()
     }
 
     pub(crate) fn maps_twice(&self) -> bool {
-        self.paging == Paging::Handles { maps_twice: true }
+        matches!(self.pages.paging, Paging::Handles { maps_twice: true, .. })
+    }
+
+    /// Whether moving pages has taken less than its share of the time.
+    pub(crate) fn has_time_to_move(&self) -> bool {
+        self.pages.has_time_to_move(&self.driver)
     }
 
     pub(crate) fn has_regions(&self) -> bool {

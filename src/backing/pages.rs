@@ -1,148 +1,183 @@
-//! Putting memory behind addresses: new pages, and pages that move there.
+//! [`Pages`] owns every page handle of a sub-pool, and every mapping of one.
+//!
+//! A handle belongs at an address from the moment that it is made, and until it is destroyed, whether or
+//! not it is mapped there yet, or still. So whichever call fails, removing the addresses cleans up.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::driver::handles_of;
-use super::memory::{Page, PageRun, Ranges, offset_by};
-use super::owner::{Backing, Paging};
-use super::queue::Waiter;
-use super::release::Released;
+use super::credit::Credit;
+use super::driver::Driver;
+use super::handles::{Entry, Handles, addresses};
+use super::paging::Paging;
 use crate::error::Error;
+use crate::sync::{Gate, Mutex};
 
-/// From this many pages on, it pays to find out first whether the device has room for them all.
-pub(crate) const MANY_PAGES: usize = 32;
+/// A handle is at most this part of the highest live bytes, and of the room under the maximum size. A
+/// driver's cost is by the handle, but a live block keeps all of each that it touches. With half as
+/// many, a real job's first pass takes 40% less driver time, and its footprint can reach 1.06.
+const HANDLES_PER_PEAK: usize = 256;
 
-/// The unmapped pages under a span, and how far filling them has got.
-pub(crate) struct PageMapping {
-    /// The pointer to offset zero of the region.
-    base: NonNull<u8>,
-    pub(crate) gaps: Ranges,
-    /// With handles, the pages so far, in the order of the gaps. Those that move come first.
-    pub(crate) pages: Vec<Page>,
-    /// The bytes of the pages that move.
-    pub(crate) moved: usize,
-    /// The bytes that have memory, from the first gap on.
-    filled: usize,
-    /// The bytes that are mapped, likewise.
-    pub(crate) mapped: usize,
+/// The ranges that it is given are whole handles, which no other call is using: a heap has marked
+/// them as busy, or their region is in no heap.
+pub(crate) struct Pages {
+    pub(super) paging: Paging,
+    pub(super) size: usize,
+    pub(super) handles: Mutex<Handles>,
+    /// The contents that a sleep has saved, in one piece. The host's allocator returns that to the
+    /// system, but might keep many small ones.
+    pub(super) saved: Mutex<Arc<Vec<MaybeUninit<u8>>>>,
+    /// If the sub-pool may sleep. A removal passes it, so that none meets a handle that is half asleep.
+    /// Nothing else needs to, as no sub-pool grows during a sleep or a wake.
+    pub(super) gate: Option<Gate>,
+    /// Neither a trim nor a reset of the peaks lowers it. Only sizes depend on it, so loom need not see it.
+    highest_live: AtomicUsize,
+    credit: Credit,
 }
 
-impl PageMapping {
-    pub(crate) fn new(base: NonNull<u8>, gaps: Ranges) -> Self {
-        Self { base, gaps, pages: Vec::new(), moved: 0, filled: 0, mapped: 0 }
+impl Pages {
+    pub(super) fn new(paging: Paging, size: usize, may_sleep: bool) -> Self {
+        let (handles, saved, highest_live, credit) = Default::default();
+        Self { paging, size, handles, saved, gate: may_sleep.then(Gate::new), highest_live, credit }
     }
 
-    fn size(&self) -> usize {
-        self.gaps.iter().map(Range::len).sum()
+    /// The largest handle to make now, when `live` bytes are in use and there is `room` for more.
+    pub(super) fn handle_size(&self, live: usize, room: usize) -> usize {
+        match self.paging {
+            Paging::OneByOne => self.size,
+            Paging::Runs => usize::MAX,
+            Paging::Handles { most_pages, .. } => {
+                let highest = self.highest_live.fetch_max(live, Relaxed).max(live);
+                let pages = highest.min(room) / HANDLES_PER_PEAK / self.size;
+                self.size << pages.clamp(1, most_pages).ilog2()
+            }
+        }
     }
 
-    /// The bytes that have no memory yet.
-    pub(crate) fn missing(&self) -> usize {
-        self.size() - self.filled
+    /// Whether moving pages has taken less than its share of the time.
+    pub(super) fn has_time_to_move(&self, driver: &Driver) -> bool {
+        self.credit.is_left(&driver.budget.settings)
     }
 
-    /// The offsets of these `bytes`, which count from the start of the first gap.
-    pub(crate) fn offsets(&self, bytes: Range<usize>) -> Ranges {
-        let mut passed = 0;
-        let part = |gap: &Range<usize>| {
-            let at = |byte: usize| gap.start + byte.saturating_sub(passed).min(gap.len());
-            let part = at(bytes.start)..at(bytes.end);
-            passed += gap.len();
-            part
-        };
-        self.gaps.iter().map(part).filter(|part| !part.is_empty()).collect()
+    /// Makes one handle for `pages`, whose bytes are charged already.
+    ///
+    /// # Safety
+    ///
+    /// Those are whole pages of one reserved range, and no handle belongs there.
+    pub(super) unsafe fn create(&self, driver: &Driver, pages: NonNull<[u8]>) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        let memory = unsafe { self.paging.create(driver, pages, self.size) }?;
+        self.handles.lock().add(pages, memory);
+        driver.gained(pages.len());
+        Ok(())
     }
 
-    /// Uses the pages of `run`, which are no more than are missing, before any new ones.
-    pub(crate) fn add_moving(&mut self, run: &PageRun) {
-        self.pages.extend(run.pages.iter().cloned());
-        self.moved += run.size;
-        self.filled += run.size;
+    /// Makes the handles of `from` belong at `to` as well, where none does.
+    pub(super) fn add_address(&self, from: NonNull<[u8]>, to: NonNull<u8>) {
+        self.handles.lock().add_copies(addresses(from), to);
     }
 
-    /// Leaves the pages that were to move where they are.
-    pub(crate) fn cancel_move(&mut self, page_size: usize) {
-        self.pages.drain(..self.moved / page_size);
-        self.filled -= std::mem::take(&mut self.moved);
-    }
-}
-
-impl Backing {
-    /// Gets the memory that `mapping` is missing; none, unless all fits under the maximum size.
-    /// After a failure it keeps what it has got, for another try.
-    pub(crate) fn fill(
+    /// Maps the handles that fill `pages`, which `have_moved` there or are new. Returns the addresses of each.
+    ///
+    /// # Safety
+    ///
+    /// None is mapped there yet. Unless the provider maps twice, none is mapped anywhere.
+    pub(super) unsafe fn map(
         &self,
-        mapping: &mut PageMapping,
-        waiter: Option<&Waiter<'_>>,
+        driver: &Driver,
+        pages: NonNull<[u8]>,
+        have_moved: bool,
+    ) -> Result<impl Iterator<Item = Range<usize>> + use<>, Error> {
+        let entries = self.handles.lock().within(addresses(pages));
+        // SAFETY: the caller's promise.
+        let map = || unsafe { self.map_entries(driver, &entries) };
+        self.credit.spend(&driver.budget.settings, have_moved, map)?;
+        Ok(entries.into_iter().map(|entry| entry.addresses()))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::map`]. There are some, and they follow each other in one reserved range.
+    pub(super) unsafe fn map_entries(
+        &self,
+        driver: &Driver,
+        entries: &[Entry],
     ) -> Result<(), Error> {
-        if mapping.missing() == 0 {
-            return Ok(());
-        }
-        self.charge(mapping.missing(), waiter)?;
-        let has_room = self.check_device(mapping.missing());
-        has_room.inspect_err(|_| self.budget().refund(mapping.missing()))?;
-        while mapping.missing() > 0 {
-            let step = self.get_pages(mapping);
-            let bytes = step.inspect_err(|_| self.budget().refund(mapping.missing()))?;
-            self.driver.gained(bytes);
-            mapping.filled += bytes;
-        }
+        let memory: Vec<_> = {
+            let handles = self.handles.lock();
+            entries.iter().filter_map(|entry| handles.handle(entry).memory).collect()
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.paging.map(driver, entries[0].start(), &memory) }?;
+        let mut handles = self.handles.lock();
+        entries.iter().for_each(|entry| handles.set_mapped(entry, true));
         Ok(())
     }
 
-    /// Refuses to make many pages that would only have to be destroyed again.
-    pub(super) fn check_device(&self, bytes: usize) -> Result<(), Error> {
-        if bytes / self.page_size() < MANY_PAGES || !self.has_page_handles() {
-            return Ok(());
-        }
-        self.driver.call(|provider| handles_of(provider)?.check_room(bytes))
+    /// Takes away whatever is in `pages`, and destroys the handles that have no other address. It adds
+    /// the reserved bytes that go to `released`. After a failure, another call goes on from there.
+    ///
+    /// # Safety
+    ///
+    /// Nothing uses these addresses any longer.
+    pub(super) unsafe fn remove(
+        &self,
+        driver: &Driver,
+        pages: NonNull<[u8]>,
+        released: &mut usize,
+    ) -> Result<(), Error> {
+        let _passing = self.gate.as_ref().map(Gate::pass);
+        let entries = {
+            let mut handles = self.handles.lock();
+            if self.paging == Paging::Runs {
+                handles.fit_to(addresses(pages));
+            }
+            handles.within(addresses(pages))
+        };
+        // SAFETY: the caller's promise.
+        let remove = |entry| unsafe { self.remove_entry(driver, entry) };
+        entries.iter().rev().try_for_each(|entry| remove(entry).map(|bytes| *released += bytes))
     }
 
-    /// Makes one call for memory, and returns how many bytes it gave.
-    fn get_pages(&self, mapping: &mut PageMapping) -> Result<usize, Error> {
-        if self.has_page_handles() {
-            let page = self.driver.call(|provider| handles_of(provider)?.create_page())?;
-            mapping.pages.push(Arc::new(page));
-            return Ok(self.page_size());
+    /// # Safety
+    ///
+    /// As for [`Self::remove`].
+    unsafe fn remove_entry(&self, driver: &Driver, entry: &Entry) -> Result<usize, Error> {
+        let (handle, size) = (self.handles.lock().handle(entry), entry.pages.len());
+        if let Some(memory) = handle.memory.filter(|_| entry.is_mapped) {
+            // SAFETY: the caller's promise.
+            let unmap = || unsafe { self.paging.unmap(driver, entry.start(), memory) };
+            self.credit.spend(&driver.budget.settings, handle.entries > 1, unmap)?;
         }
-        let gap = mapping.offsets(mapping.filled..usize::MAX).swap_remove(0);
-        let size = if self.paging == Paging::Runs { gap.len() } else { self.page_size() };
-        let start = offset_by(mapping.base, gap.start);
-        // SAFETY: the heap has marked these unmapped pages of its range as ours to map.
-        self.driver.call(|provider| unsafe { provider.map(start, size) })?;
-        mapping.mapped += size;
-        Ok(size)
+        // Another thread may be removing another of its addresses. The later of the two destroys it.
+        let mut handles = self.handles.lock();
+        if handles.handle(entry).entries > 1 {
+            handles.remove(entry);
+            return Ok(0);
+        }
+        handles.set_mapped(entry, false);
+        drop(handles);
+        match handle.memory {
+            // SAFETY: that was its last address.
+            Some(memory) => unsafe { self.paging.destroy(driver, entry.pages, memory) }
+                .map(|()| driver.returned(size))?,
+            None => driver.account.drop_asleep(size),
+        }
+        self.handles.lock().remove(entry);
+        Ok(handle.memory.map_or(0, |_| size))
     }
 
-    /// Makes the pages of a mapping that misses nothing ready for use. Unless the provider maps
-    /// twice, those that move have left their old addresses.
-    pub(crate) fn map(&self, mapping: &mut PageMapping) -> Result<(), Error> {
-        let page_size = self.page_size();
-        for gap in mapping.offsets(mapping.mapped..usize::MAX) {
-            let pages = &mapping.pages[mapping.mapped / page_size..][..gap.len() / page_size];
-            let pages: Vec<_> = pages.iter().map(|page| **page).collect();
-            let start = offset_by(mapping.base, gap.start);
-            self.driver.call(|provider| {
-                // SAFETY: as in `get_pages`, and the caller vouches for the old addresses.
-                unsafe { handles_of(provider)?.map_pages(start, &pages) }
-            })?;
-            mapping.mapped += gap.len();
-        }
-        for new in mapping.offsets(mapping.moved..usize::MAX) {
-            self.zero(offset_by(mapping.base, new.start), new.len())?;
-        }
-        self.account().count(mapping.moved / page_size, |counters| &counters.pages_moved);
-        Ok(())
+    #[cfg(feature = "testing")]
+    pub(super) fn bytes_in(&self, pages: NonNull<[u8]>) -> usize {
+        self.handles.lock().within(addresses(pages)).iter().map(|entry| entry.pages.len()).sum()
     }
 
-    /// Gives up the pages of a failed mapping that it did not get to map.
-    pub(crate) fn discard_unmapped(&self, mapping: &mut PageMapping, released: &mut Released) {
-        let mapped = mapping.pages.len().min(mapping.mapped / self.page_size());
-        for page in mapping.pages.split_off(mapped) {
-            self.budget().let_go(self.page_size(), 0);
-            self.drop_page(page, released);
-        }
+    /// The size of the largest handle that may exist.
+    pub(crate) fn largest_handle(&self) -> Option<usize> {
+        (self.paging != Paging::Runs).then(|| self.handle_size(0, usize::MAX))
     }
 }

@@ -1,8 +1,7 @@
 //! Getting regions and ranges of addresses, in sizes that follow use.
 
-use std::ptr::NonNull;
-
-use super::memory::{ProviderRegion, Release, offset_by};
+use super::mapping::PageMapping;
+use super::memory::{ProviderRegion, Release};
 use super::owner::Backing;
 use super::queue::Waiter;
 use super::release::Released;
@@ -78,76 +77,68 @@ impl Backing {
         let all_missing = |error| (error, size);
         self.check_size(size).map_err(all_missing)?;
         if self.is_capturing() {
-            let largest = if may_be_larger { self.largest_like(request) } else { request.size() };
+            let largest = if may_be_larger { self.largest_like(request) } else { size };
             if let Some(kept) = self.take_kept(request, align, largest, waiter.is_some()) {
                 return self.admit(kept).map_err(all_missing);
             }
             if waiter.is_none() {
-                // No region goes back during a capture, so a few sizes must serve all requests.
-                let step = (1 << request.size().ilog2()) / SIZES_PER_DOUBLING_IN_A_CAPTURE;
-                let size =
-                    request.size().next_multiple_of(step.max(self.capabilities.granularity()));
-                request = RegionRequest::new(
-                    if size <= largest { size } else { request.size() },
-                    request.align(),
-                );
+                request = self.rounded_for_capture(request, largest);
             }
         }
-        self.charge(request.size(), waiter).map_err(all_missing)?;
-        if self.driver.sleeper.is_some() {
-            let base = self
-                .get_as_pages(request.size())
-                .map_err(|(error, got)| (error, size.saturating_sub(got)))?;
-            return self
-                .admit(ProviderRegion::new(base, request, align, false))
-                .map_err(all_missing);
-        }
-        let base = self.driver.call(|provider| provider.allocate(request));
-        let base =
-            base.inspect_err(|_| self.budget().refund(request.size())).map_err(all_missing)?;
-        self.driver.gained(request.size());
-        let attachment = self.driver.ask(|provider| provider.attachment(base, request)).flatten();
-        let region =
-            ProviderRegion { attachment, ..ProviderRegion::new(base, request, align, false) };
+        let region = match self.may_sleep() {
+            true => self.get_as_pages(request, align, waiter)?,
+            false => self.get_whole(request, align, waiter).map_err(all_missing)?,
+        };
         self.admit(region).map_err(all_missing)
     }
 
-    /// A region that can sleep is pages in a range of addresses. Each is counted as it comes, so the
-    /// counters are right, and nothing is lost, whichever call fails. The bytes are charged already.
-    /// A failure says how many it had got.
-    fn get_as_pages(&self, size: usize) -> Result<NonNull<u8>, (Error, usize)> {
-        let (page, mut mapped) = (self.page_size(), 0);
-        let range = RegionRequest::new(size, page);
-        let base = self
-            .check_device(size)
-            .and_then(|()| self.driver.call(|provider| provider.reserve(range)));
-        let filled = base.clone().and_then(|base| {
-            while mapped < size {
-                let start = offset_by(base, mapped);
-                // SAFETY: the range is new, and has no page here yet.
-                self.driver.call(|provider| unsafe { provider.map(start, page) })?;
-                self.driver.gained(page);
-                mapped += page;
-            }
-            Ok(base)
-        });
-        filled.map_err(|error| {
-            self.budget().refund(size - mapped);
-            if let Ok(base) = base {
-                self.give_back_new(
-                    self.as_pages(ProviderRegion::new(base, range, page, false), mapped),
-                    mapped,
-                );
-            }
-            (error, mapped)
-        })
+    /// No region goes back during a capture, so a few sizes must serve all requests.
+    fn rounded_for_capture(&self, request: RegionRequest, largest: usize) -> RegionRequest {
+        let step = (1 << request.size().ilog2()) / SIZES_PER_DOUBLING_IN_A_CAPTURE;
+        let size = request.size().next_multiple_of(step.max(self.capabilities.granularity()));
+        if size <= largest { RegionRequest::new(size, request.align()) } else { request }
     }
 
-    /// Gives back `bytes` that no heap has seen.
-    fn give_back_new(&self, release: Release, bytes: usize) {
+    #[inline]
+    fn get_whole(
+        &self,
+        request: RegionRequest,
+        align: usize,
+        waiter: Option<&Waiter<'_>>,
+    ) -> Result<ProviderRegion, Error> {
+        self.charge(request.size(), waiter)?;
+        let base = self.driver.call(|provider| provider.allocate(request));
+        let base = base.inspect_err(|_| self.budget().refund(request.size()))?;
+        self.driver.gained(request.size());
+        let attachment = self.driver.ask(|provider| provider.attachment(base, request)).flatten();
+        Ok(ProviderRegion { attachment, ..ProviderRegion::new(base, request, align, false) })
+    }
+
+    /// A region that can sleep is pages in a range of addresses of its own.
+    fn get_as_pages(
+        &self,
+        request: RegionRequest,
+        align: usize,
+        waiter: Option<&Waiter<'_>>,
+    ) -> Result<ProviderRegion, (Error, usize)> {
+        let (size, range) = (request.size(), RegionRequest::new(request.size(), self.page_size()));
+        let base = self.driver.call(|provider| provider.reserve(range));
+        let region = ProviderRegion::new(base.map_err(|error| (error, size))?, range, align, false);
+        let mut mapping = PageMapping::new(region.base, std::iter::once(0..size).collect());
+        match self.fill(&mut mapping, waiter).and_then(|()| self.map(&mut mapping)) {
+            Ok(()) => Ok(region),
+            Err(error) => {
+                self.give_back_new(ProviderRegion { is_virtual: true, ..region }, mapping.held);
+                Err((error, mapping.missing().max(self.page_size())))
+            }
+        }
+    }
+
+    /// Gives back a region that no heap has seen, and that has `bytes` of memory.
+    fn give_back_new(&self, region: ProviderRegion, bytes: usize) {
         let mut released = Released::default();
         self.budget().let_go(bytes, 0);
-        self.offer(release, &mut released);
+        self.offer(Release::Region(region), &mut released);
         self.budget().note(released.error.map_or(Ok(()), Err));
     }
 
@@ -199,11 +190,19 @@ impl Backing {
         // Addresses run short under sanitizers and in sandboxes.
         let mut sizes = [usual, usual / 16, 0].map(|wanted| wanted.max(least)).to_vec();
         sizes.dedup();
-        sizes.into_iter().find_map(|wanted| {
-            let request = RegionRequest::new(wanted.next_multiple_of(page), page);
-            let base = self.driver.call(|provider| provider.reserve(request)).ok()?;
-            self.admit(ProviderRegion::new(base, request, align, true)).ok()
-        })
+        sizes.into_iter().find_map(|wanted| self.reserve(wanted, align).ok())
+    }
+
+    /// Reserves a range of just `size` bytes of addresses, in whole pages.
+    pub(crate) fn get_range(&self, size: usize) -> Result<ProviderRegion, Error> {
+        let none = || Error::new(ErrorKind::Unsupported, "the provider has no virtual memory");
+        self.capabilities.virtual_memory().ok_or_else(none).and_then(|_| self.reserve(size, PAGE))
+    }
+
+    fn reserve(&self, size: usize, align: usize) -> Result<ProviderRegion, Error> {
+        let request = RegionRequest::new(size.next_multiple_of(self.page_size()), self.page_size());
+        let base = self.driver.call(|provider| provider.reserve(request))?;
+        self.admit(ProviderRegion::new(base, request, align, true))
     }
 
     /// Checks a new region, enters it in the map and zeroes it, or else gives it back.
@@ -222,7 +221,7 @@ impl Backing {
         };
         if let Err(error) = entered.and_then(zero) {
             let bytes = region.bytes();
-            self.give_back_new(Release::Region(region, Vec::new()), bytes);
+            self.give_back_new(region, bytes);
             return Err(error);
         }
         self.regions.fetch_add(1, SeqCst);

@@ -1,13 +1,11 @@
 //! Giving memory back, and keeping what cannot go yet.
 
-use std::sync::Arc;
+use std::ptr::NonNull;
 
 use smallvec::SmallVec;
 
-use super::driver::handles_of;
-use super::memory::{Page, PageRun, Place, ProviderRegion, Release, offset_by};
-use super::owner::{Backing, Paging};
-use crate::contract::provider::RegionRequest;
+use super::memory::{Place, ProviderRegion, Release};
+use super::owner::Backing;
 use crate::error::{Error, ErrorKind};
 use crate::order::Ticket;
 use crate::sync::atomic::Ordering::SeqCst;
@@ -44,7 +42,7 @@ impl Backing {
     /// Gives back what has been named for release. A region leaves the address map first.
     #[inline]
     pub(crate) fn release(&self, release: Release, released: &mut Released) {
-        let Release::Region(region, _) = &release else {
+        let Release::Region(region) = &release else {
             self.offer(release, released);
             return;
         };
@@ -59,6 +57,9 @@ impl Backing {
             return;
         }
         self.release_kept(released);
+        if self.keeps_memory && self.state.is_retired() {
+            self.unreleased.lock().note_retired();
+        }
         let (count, mut misses) = (self.unreleased.lock().iter().len(), 0);
         for release in std::iter::from_fn(|| self.unreleased.lock().pop()).take(count) {
             if let Release::Pages(_, Some(ticket)) = &release
@@ -82,8 +83,8 @@ impl Backing {
         self.unreleased.lock().iter().filter_map(ticket).collect()
     }
 
-    /// Whether a page may move while a stream is still using it, which leaves its old address mapped.
-    pub(crate) fn may_move_pending_pages(&self) -> bool {
+    /// Whether a page may move and leave its old address mapped, as one must that a stream is still using.
+    pub(crate) fn may_leave_addresses(&self) -> bool {
         let most = MOST_OLD_ADDRESSES.saturating_mul(self.account().reserved());
         self.maps_twice() && self.unreleased.lock().old_addresses() < most
     }
@@ -95,17 +96,21 @@ impl Backing {
     /// Checks that every reserved byte that the heaps do not have is unreleased.
     #[cfg(feature = "testing")]
     pub(crate) fn check_invariants(&self, in_heaps: usize) -> Result<(), String> {
-        let in_runs = |runs: &[PageRun]| runs.iter().map(|run| run.size).sum::<usize>();
         let bytes = |release: &Release| match release {
-            Release::Region(region, runs) => region.bytes() + in_runs(runs),
-            Release::Pages(run, _) => run.size,
-            Release::Page(_) => self.page_size(),
+            Release::Region(region) if region.is_virtual => self.pages.bytes_in(region.whole()),
+            Release::Region(region) => region.size(),
+            Release::Pages(run, _) => self.pages.bytes_in(run.pages),
         };
         // A page that has moved is in a heap and, at its old address, also here.
         let unreleased = self.unreleased.lock();
         let kept = unreleased.kept.values().map(ProviderRegion::size);
-        let left = unreleased.iter().map(bytes).chain(kept).sum::<usize>();
-        let reserved = self.account().reserved() + self.account().own.asleep.now() as usize;
+        let left = unreleased
+            .iter()
+            .chain(&unreleased.until_retired)
+            .map(bytes)
+            .chain(kept)
+            .sum::<usize>();
+        let reserved = self.account().reserved() + self.account().asleep();
         (in_heaps..=in_heaps + left).contains(&reserved).then_some(()).ok_or_else(|| {
             format!("{reserved} bytes are reserved, with {in_heaps} in heaps and {left} unreleased")
         })
@@ -115,35 +120,29 @@ impl Backing {
     #[inline]
     pub(super) fn offer(&self, release: Release, released: &mut Released) -> bool {
         // Freeing a region can wait for the device, which would end a capture.
-        let is_region = matches!(&release, Release::Region(region, _) if !region.is_virtual);
+        let is_region = matches!(&release, Release::Region(region) if !region.is_virtual);
         let admitted = is_region.then(|| self.begin_release());
         let mut release = match (&admitted, release) {
-            (Some(None), Release::Region(region, _)) => {
+            (Some(None), Release::Region(region)) => {
                 self.keep_for_captures(region, released);
                 return false;
             }
-            (Some(_), Release::Region(region, _)) if self.driver.sleeper.is_some() => {
-                let size = region.size();
-                self.as_pages(region, size)
+            (_, Release::Pages(run, ticket))
+                if self.keeps_memory && run.place.is_kept && !self.state.is_retired() =>
+            {
+                self.may_have_unreleased.store(true, SeqCst);
+                self.unreleased.lock().push_until_retired(Release::Pages(run, ticket));
+                return false;
             }
             (_, release) => release,
         };
         let is_gone = match &mut release {
-            Release::Region(region, runs) => {
-                runs.retain_mut(|run| !self.unmap(run, released));
-                runs.is_empty() && self.free_region(region, released)
-            }
+            Release::Region(region) => self.free_region(region, released),
             Release::Pages(run, ticket) => {
-                ticket.as_ref().is_none_or(Ticket::is_complete) && self.unmap(run, released)
-            }
-            Release::Page(page) => {
-                // SAFETY: the last address of the page has let go of it.
-                let destroy = |provider: &_| unsafe { handles_of(provider)?.destroy_page(*page) };
-                let destroyed = self.driver.call_to_release(destroy);
-                destroyed
-                    .iter()
-                    .for_each(|()| released.bytes += self.driver.returned(self.page_size()));
-                released.note(destroyed)
+                let is_gone = ticket.as_ref().is_none_or(Ticket::is_complete)
+                    && self.remove_pages(run.pages, released);
+                released.places.extend(is_gone.then_some(run.place));
+                is_gone
             }
         };
         released.has_gone |= is_gone;
@@ -153,14 +152,6 @@ impl Backing {
             self.keep_candidate();
         }
         is_gone
-    }
-
-    /// A region that can sleep, as the range of addresses that it is, with pages in its first `size` bytes.
-    pub(super) fn as_pages(&self, region: ProviderRegion, size: usize) -> Release {
-        let start = region.base;
-        let run = PageRun { start, size, pages: Vec::new(), place: None, is_pending: false };
-        let request = RegionRequest::new(region.size(), self.page_size());
-        Release::Region(ProviderRegion { request, is_virtual: true, ..region }, vec![run])
     }
 
     #[cold]
@@ -182,13 +173,18 @@ impl Backing {
         if has_any && !self.outlast_captures() {
             let kept = std::mem::take(&mut self.unreleased.lock().kept);
             for region in kept.into_values() {
-                self.offer(Release::Region(region, Vec::new()), released);
+                self.offer(Release::Region(region), released);
             }
         }
     }
 
     #[inline]
-    fn free_region(&self, region: &ProviderRegion, released: &mut Released) -> bool {
+    fn free_region(&self, region: &mut ProviderRegion, released: &mut Released) -> bool {
+        // One that could sleep is from now on only what it is made of: addresses, with some pages.
+        region.is_virtual |= self.may_sleep();
+        if region.is_virtual && !self.remove_pages(region.whole(), released) {
+            return false;
+        }
         // SAFETY: this is the region as it came, and it has no spans, pending frees or pages.
         let freed = self.driver.call_to_release(|provider| unsafe {
             match region.is_virtual {
@@ -197,41 +193,16 @@ impl Backing {
             }
         });
         if freed.is_ok() && !region.is_virtual {
-            released.bytes += self.driver.returned(region.size());
+            self.driver.returned(region.size());
+            released.bytes += region.size();
         }
         released.note(freed)
     }
 
-    /// Unmaps a run from its end, as far as it can, and returns whether that was all of it.
-    fn unmap(&self, run: &mut PageRun, released: &mut Released) -> bool {
-        while run.size > 0 {
-            let size = if self.paging == Paging::Runs { run.size } else { self.page_size() };
-            let start = offset_by(run.start, run.size - size);
-            // SAFETY: a heap names only mapped pages that no span touches, and no work uses these
-            // addresses any longer. They go back in the steps that the provider allows.
-            let unmapped = self.driver.call_to_release(|provider| unsafe {
-                match run.pages.last() {
-                    Some(page) => handles_of(provider)?.unmap_page(start, **page),
-                    None => provider.unmap(start, size),
-                }
-            });
-            if !released.note(unmapped) {
-                return false;
-            }
-            run.size -= size;
-            match run.pages.pop() {
-                Some(page) => self.drop_page(page, released),
-                None => released.bytes += self.driver.returned(size),
-            }
-        }
-        released.places.extend(run.place);
-        true
-    }
-
-    pub(super) fn drop_page(&self, page: Page, released: &mut Released) {
-        if let Some(page) = Arc::into_inner(page) {
-            self.offer(Release::Page(page), released);
-        }
+    fn remove_pages(&self, pages: NonNull<[u8]>, released: &mut Released) -> bool {
+        // SAFETY: a heap names only pages that no span touches, and no work uses these addresses any longer.
+        let removed = unsafe { self.pages.remove(&self.driver, pages, &mut released.bytes) };
+        released.note(removed)
     }
 }
 

@@ -4,49 +4,21 @@ use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use super::handles::Entry;
 use super::owner::Backing;
 use super::queue::Waiter;
-use super::sleeper::{Contents, Sleeper};
 use crate::error::{Error, ErrorKind};
 use crate::state::Permit;
+use crate::sync::Gate;
 
-impl Sleeper {
-    fn numbers(&self) -> Vec<u64> {
-        self.table.lock().pages.keys().copied().collect()
-    }
-
-    /// # Safety
-    ///
-    /// A page is mapped at `start`, and nothing uses it. `bytes` is as long as a page.
-    unsafe fn save(&self, start: NonNull<u8>, bytes: &mut [MaybeUninit<u8>]) -> Result<(), Error> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match self.inner.copying() {
-                Some(copying) => copying.copy_out(start, bytes),
-                None if self.capabilities.cpu_access() => {
-                    start.as_ptr().copy_to_nonoverlapping(bytes.as_mut_ptr().cast(), bytes.len());
-                    Ok(())
-                }
-                None => {
-                    Err(Error::new(ErrorKind::Unsupported, "the provider cannot copy its memory"))
-                }
-            }
-        }
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Self::save`], which filled `bytes`.
-    unsafe fn restore(&self, start: NonNull<u8>, bytes: &[MaybeUninit<u8>]) -> Result<(), Error> {
-        // SAFETY: the caller's promise. Without a way to copy, the CPU has access.
-        unsafe {
-            match self.inner.copying() {
-                Some(copying) => copying.copy_in(start, bytes)?,
-                None => start.as_ptr().copy_from_nonoverlapping(bytes.as_ptr().cast(), bytes.len()),
-            }
-        }
-        Ok(())
-    }
+/// What becomes of the contents of blocks while their sub-pool sleeps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Contents {
+    /// They are copied to the host's heap, and back on waking.
+    Keep,
+    /// They are lost: on waking, the memory is as if newly reserved.
+    Discard,
 }
 
 fn capturing() -> Error {
@@ -54,8 +26,8 @@ fn capturing() -> Error {
 }
 
 impl Backing {
-    fn sleeper(&self) -> Result<&Sleeper, Error> {
-        self.driver.sleeper.as_deref().ok_or_else(|| {
+    fn gate(&self) -> Result<&Gate, Error> {
+        self.pages.gate.as_ref().ok_or_else(|| {
             let message = match self.budget().settings.may_sleep {
                 true => "the provider has no virtual memory, so its sub-pool cannot sleep",
                 false => "the manager was not built with `may_sleep`",
@@ -65,7 +37,7 @@ impl Backing {
     }
 
     pub(crate) fn check_may_sleep(&self) -> Result<(), Error> {
-        self.sleeper().and_then(|_| if self.is_capturing() { Err(capturing()) } else { Ok(()) })
+        self.gate().and_then(|_| if self.is_capturing() { Err(capturing()) } else { Ok(()) })
     }
 
     /// Gives back every page. If the contents cannot be kept, nothing changes. After any other
@@ -79,61 +51,64 @@ impl Backing {
         contents: Contents,
         permit: &mut Permit,
     ) -> Result<(), Error> {
-        let (sleeper, _no_capture) = (self.sleeper()?, self.begin_release().ok_or_else(capturing)?);
-        let _alone = sleeper.gate.pass_alone();
+        let (gate, _no_capture) = (self.gate()?, self.begin_release().ok_or_else(capturing)?);
+        let _alone = gate.pass_alone();
         if contents == Contents::Keep && !permit.is_away {
             // SAFETY: the caller's promise.
-            unsafe { self.save_contents(sleeper) }?;
+            unsafe { self.save_contents() }?;
         }
         permit.is_away = true;
         // SAFETY: the caller's promise.
-        let put_to_sleep = |number| unsafe { self.put_to_sleep(sleeper, number) };
-        sleeper.numbers().into_iter().try_for_each(put_to_sleep)
+        unsafe { self.give_up_handles() }
     }
 
     /// # Safety
     ///
     /// Nothing uses the memory.
-    unsafe fn save_contents(&self, sleeper: &Sleeper) -> Result<(), Error> {
-        let mapped_at = |number| {
-            let &(start, _) =
-                sleeper.page(number).places.iter().find(|(_, is_mapped)| *is_mapped)?;
-            Some((number, start))
-        };
-        let pages: Vec<_> = sleeper.numbers().into_iter().filter_map(mapped_at).collect();
-        let (mut saved, size) = (Vec::new(), pages.len() * sleeper.page_size);
+    unsafe fn save_contents(&self) -> Result<(), Error> {
+        let handles = self.pages.handles.lock().by_handle();
+        let mapped = |entries: &Vec<Entry>| entries.iter().copied().find(|entry| entry.is_mapped);
+        let entries: Vec<_> = handles.iter().filter_map(mapped).collect();
+        let (mut saved, size) = (Vec::new(), entries.iter().map(|entry| entry.pages.len()).sum());
         let no_room =
             |_| Error::new(ErrorKind::OutOfMemory, "the host has no room for the contents");
         saved.try_reserve_exact(size).map_err(no_room)?;
         // SAFETY: there is room for these bytes, which need no value.
         unsafe { saved.set_len(size) };
-        for (&(_, start), bytes) in pages.iter().zip(saved.chunks_mut(sleeper.page_size)) {
-            // SAFETY: the caller's promise.
-            self.driver.call(|_| unsafe { sleeper.save(start, bytes) })?;
+        let mut offsets = vec![0];
+        for entry in &entries {
+            let (start, size) = (offsets[offsets.len() - 1], entry.pages.len());
+            // SAFETY: the caller's promise, and the entry is mapped.
+            unsafe { self.copy_out(entry.start(), &mut saved[start..][..size]) }?;
+            offsets.push(start + size);
         }
-        for (index, (number, _)) in pages.into_iter().enumerate() {
-            sleeper.update(number, |page| page.saved_at = Some(index * sleeper.page_size));
+        for (entry, offset) in entries.iter().zip(offsets) {
+            self.pages.handles.lock().handle_mut(entry).saved_at = Some(offset);
         }
-        sleeper.table.lock().saved = Arc::new(saved);
+        *self.pages.saved.lock() = Arc::new(saved);
         Ok(())
     }
 
     /// # Safety
     ///
-    /// Nothing uses the page.
-    unsafe fn put_to_sleep(&self, sleeper: &Sleeper, number: u64) -> Result<(), Error> {
-        let page = sleeper.page(number);
-        let Some(memory) = page.memory else { return Ok(()) };
-        for (index, &(start, _)) in page.places.iter().enumerate().filter(|(_, place)| place.1) {
-            // SAFETY: the caller's promise.
-            self.driver.call_to_release(|_| unsafe { sleeper.detach(start, memory) })?;
-            sleeper.update(number, |page| page.places[index].1 = false);
+    /// Nothing uses the memory.
+    unsafe fn give_up_handles(&self) -> Result<(), Error> {
+        let (pages, driver) = (&self.pages, &self.driver);
+        let handles = pages.handles.lock().by_handle();
+        for entries in handles {
+            let first = &entries[0];
+            let Some(memory) = pages.handles.lock().handle(first).memory else { continue };
+            for entry in entries.iter().filter(|entry| entry.is_mapped) {
+                // SAFETY: the caller's promise.
+                unsafe { pages.paging.unmap(driver, entry.start(), memory) }?;
+                pages.handles.lock().set_mapped(entry, false);
+            }
+            // SAFETY: it is mapped nowhere now.
+            unsafe { pages.paging.destroy(driver, first.pages, memory) }?;
+            pages.handles.lock().handle_mut(first).memory = None;
+            self.account().add_asleep(first.pages.len() as isize);
+            self.budget().refund(first.pages.len());
         }
-        // SAFETY: it is mapped nowhere now.
-        self.driver.call_to_release(|_| unsafe { sleeper.destroy(memory) })?;
-        sleeper.update(number, |page| page.memory = None);
-        self.account().add_asleep(sleeper.page_size as isize);
-        self.budget().refund(sleeper.page_size);
         Ok(())
     }
 
@@ -146,63 +121,82 @@ impl Backing {
         if !permit.is_away {
             return Ok(());
         }
-        let sleeper = self.sleeper().map_err(|error| (error, 0))?;
-        let _alone = sleeper.gate.pass_alone();
-        let numbers = sleeper.numbers();
-        let bytes = numbers.iter().filter(|&&number| sleeper.page(number).memory.is_none()).count()
-            * sleeper.page_size;
+        let _alone = self.gate().map_err(|error| (error, 0))?.pass_alone();
+        let (handles, bytes) = (self.pages.handles.lock().by_handle(), self.account().asleep());
         self.charge(bytes, waiter).map_err(|error| (error, bytes))?;
-        let mut missing = bytes;
-        let woken = self.check_device(bytes).and_then(|()| {
-            numbers.iter().try_for_each(|&number| self.wake_page(sleeper, number, &mut missing))
-        });
+        let woken = (self.check_device(bytes, self.page_size()))
+            .and_then(|()| handles.iter().try_for_each(|entries| self.wake_handle(entries)));
+        let missing = self.account().asleep();
         self.budget().refund(missing);
         if let Err(error) = woken {
             // SAFETY: the sub-pool is still asleep.
-            self.budget().note(
-                numbers
-                    .iter()
-                    .try_for_each(|&number| unsafe { self.put_to_sleep(sleeper, number) }),
-            );
-            return Err((error, missing.max(sleeper.page_size)));
+            self.budget().note(unsafe { self.give_up_handles() });
+            return Err((error, missing.max(self.page_size())));
         }
-        let mut table = sleeper.table.lock();
-        table.pages.values_mut().for_each(|page| page.saved_at = None);
-        table.saved = Arc::default();
+        for entries in &handles {
+            self.pages.handles.lock().handle_mut(&entries[0]).saved_at = None;
+        }
+        let _dropped_after_the_lock = std::mem::take(&mut *self.pages.saved.lock());
         permit.is_away = false;
         Ok(())
     }
 
-    fn wake_page(&self, sleeper: &Sleeper, number: u64, missing: &mut usize) -> Result<(), Error> {
-        let page = sleeper.page(number);
-        let memory = page.memory.map_or_else(|| self.driver.call(|_| sleeper.create()), Ok)?;
-        let mut count_as_back = |is_back: bool| {
-            if is_back && page.memory.is_none() {
-                sleeper.update(number, |page| page.memory = Some(memory));
-                self.account().add_asleep(-(sleeper.page_size as isize));
-                *missing -= sleeper.page_size;
-            }
-        };
-        // A page without a handle has memory only once it is mapped.
-        count_as_back(memory.is_some());
-        for (index, &(start, _)) in page.places.iter().enumerate().filter(|(_, place)| !place.1) {
-            // SAFETY: the page belongs at this address, which has been kept for it.
-            self.driver.call(|_| unsafe { sleeper.attach(start, &[memory]) })?;
-            sleeper.update(number, |page| page.places[index].1 = true);
+    fn wake_handle(&self, entries: &[Entry]) -> Result<(), Error> {
+        let (pages, first) = (&self.pages, &entries[0]);
+        let (handle, size) = (pages.handles.lock().handle(first), first.pages.len());
+        if handle.memory.is_none() {
+            // SAFETY: these addresses have been kept for it.
+            let memory = unsafe { pages.paging.create(&self.driver, first.pages, pages.size) }?;
+            pages.handles.lock().handle_mut(first).memory = Some(memory);
+            self.account().add_asleep(-(size as isize));
         }
-        count_as_back(memory.is_none());
-        let saved = sleeper.table.lock().saved.clone();
-        let must_zero = self.budget().settings.zeroed && !self.capabilities.fresh_is_zero();
-        // SAFETY: the page is mapped there, and nothing uses it while the sub-pool is asleep.
-        let fill = |start| unsafe {
-            match page.saved_at {
-                Some(offset) => sleeper.restore(start, &saved[offset..][..sleeper.page_size]),
-                None => sleeper.inner.zero(start, sleeper.page_size),
-            }
-        };
-        match page.places.first().filter(|_| page.saved_at.is_some() || must_zero) {
-            Some(&(start, _)) => self.driver.call(|_| fill(start)),
-            None => Ok(()),
+        for entry in entries.iter().filter(|entry| !entry.is_mapped) {
+            // SAFETY: as above. It has several entries only if the provider maps twice, or if an old
+            // address could not be unmapped, and then no new one was kept.
+            unsafe { pages.map_entries(&self.driver, &[*entry]) }?;
         }
+        let saved = pages.saved.lock().clone();
+        match handle.saved_at {
+            // SAFETY: it is mapped there, and nothing uses it while the sub-pool is asleep.
+            Some(offset) => unsafe { self.copy_in(first.start(), &saved[offset..][..size]) },
+            None => self.zero(first.start(), size),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// One mapping of that size starts at `start`, and nothing uses it.
+    unsafe fn copy_out(
+        &self,
+        start: NonNull<u8>,
+        host: &mut [MaybeUninit<u8>],
+    ) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        self.driver.call(|provider| unsafe {
+            match provider.copying() {
+                Some(copying) => copying.copy_out(start, host),
+                None if self.capabilities.cpu_access() => {
+                    start.as_ptr().copy_to_nonoverlapping(host.as_mut_ptr().cast(), host.len());
+                    Ok(())
+                }
+                None => {
+                    Err(Error::new(ErrorKind::Unsupported, "the provider cannot copy its memory"))
+                }
+            }
+        })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::copy_out`], which filled `host`.
+    unsafe fn copy_in(&self, start: NonNull<u8>, host: &[MaybeUninit<u8>]) -> Result<(), Error> {
+        // SAFETY: the caller's promise. Without a way to copy, the CPU has access.
+        self.driver.call(|provider| unsafe {
+            match provider.copying() {
+                Some(copying) => copying.copy_in(start, host)?,
+                None => start.as_ptr().copy_from_nonoverlapping(host.as_ptr().cast(), host.len()),
+            }
+            Ok(())
+        })
     }
 }

@@ -1,7 +1,7 @@
 use super::group::Among;
+use super::mapping::PageMapping;
 use super::memory::Release;
 use super::owner::Backing;
-use super::pages::PageMapping;
 use super::queue::Waiter;
 use super::release::Released;
 use crate::ErrorKind;
@@ -49,7 +49,7 @@ fn what_the_provider_refuses_stays_counted_until_it_goes() {
     let (backing, mut released) = (Backing::alone(device.clone(), MIB), Released::default());
     let region = backing.get_region(backing.request_for(MIB, 1), (1, false), None).unwrap();
     device.fail(CallKind::Free, 2, ErrorKind::Provider);
-    backing.release(Release::Region(region, Vec::new()), &mut released);
+    backing.release(Release::Region(region), &mut released);
     assert!(released.error.take().is_some());
     backing.release_again(true, false, &mut released);
     assert!(released.error.is_some() && !released.has_gone);

@@ -10,6 +10,8 @@ use super::memory::{ProviderRegion, Release};
 pub(super) struct Unreleased {
     /// The oldest first.
     queue: VecDeque<Release>,
+    /// The addresses that a private pool's pages have moved away from, and that a graph may replay.
+    pub(super) until_retired: Vec<Release>,
     old_addresses: usize,
     /// The regions that wait only for captures to end, and can serve again. By size and address.
     pub(super) kept: BTreeMap<(usize, usize), ProviderRegion>,
@@ -17,7 +19,7 @@ pub(super) struct Unreleased {
 
 fn old_addresses(release: &Release) -> usize {
     match release {
-        Release::Pages(run, Some(_)) => run.size,
+        Release::Pages(run, _) if run.place.is_kept => run.pages.len(),
         _ => 0,
     }
 }
@@ -28,6 +30,15 @@ impl Unreleased {
         self.queue.push_back(release);
     }
 
+    pub(super) fn push_until_retired(&mut self, release: Release) {
+        self.old_addresses += old_addresses(&release);
+        self.until_retired.push(release);
+    }
+
+    pub(super) fn note_retired(&mut self) {
+        self.queue.extend(self.until_retired.drain(..));
+    }
+
     pub(super) fn pop(&mut self) -> Option<Release> {
         self.queue.pop_front().inspect(|release| self.old_addresses -= old_addresses(release))
     }
@@ -36,7 +47,7 @@ impl Unreleased {
         self.queue.iter()
     }
 
-    /// The bytes of addresses that pages have moved away from, and that wait for a fence.
+    /// The bytes of addresses that pages have moved away from, and that are still mapped.
     pub(super) fn old_addresses(&self) -> usize {
         self.old_addresses
     }

@@ -2,21 +2,36 @@
 
 use std::ptr::NonNull;
 
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 
-/// Names one page of a provider's memory, by a number of the provider's choice.
+/// Names one or more pages of a provider's memory, by a number of the provider's choice. They are
+/// mapped, moved and given back together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct PageHandle(u64);
+pub struct PageHandle {
+    number: u64,
+    pages: usize,
+}
 
 impl PageHandle {
-    /// The handle with this number.
+    /// The handle with this number, for one page.
     pub const fn new(number: u64) -> Self {
-        Self(number)
+        Self { number, pages: 1 }
+    }
+
+    /// The same handle, for this many pages.
+    #[must_use]
+    pub const fn with_pages(self, pages: usize) -> Self {
+        Self { pages, ..self }
     }
 
     /// The number.
     pub const fn get(self) -> u64 {
-        self.0
+        self.number
+    }
+
+    /// How many pages it has.
+    pub const fn pages(self) -> usize {
+        self.pages
     }
 }
 
@@ -48,14 +63,28 @@ pub unsafe trait PageHandles: Send + Sync {
     /// Gets a page, with no address.
     fn create_page(&self) -> Result<PageHandle, Error>;
 
-    /// Gives a page back.
+    /// The most pages that one handle can have. A driver's cost is mostly by the handle, so a manager
+    /// that holds much memory asks for larger ones. One by default.
+    fn most_pages(&self) -> usize {
+        1
+    }
+
+    /// Gets one handle for `count` pages: a power of two, up to [`most_pages`](Self::most_pages).
+    fn create_pages(&self, count: usize) -> Result<PageHandle, Error> {
+        match count {
+            1 => self.create_page(),
+            _ => Err(Error::new(ErrorKind::Unsupported, "the provider's handles have one page")),
+        }
+    }
+
+    /// Gives a handle's pages back.
     ///
     /// # Safety
     ///
     /// It is one of this provider's, and is mapped nowhere.
     unsafe fn destroy_page(&self, page: PageHandle) -> Result<(), Error>;
 
-    /// Maps `pages` one after the other from `start`, ready for use.
+    /// Maps the handles in `pages` one after the other from `start`, each [whole](PageHandle::pages), ready for use.
     ///
     /// # Safety
     ///
@@ -63,7 +92,7 @@ pub unsafe trait PageHandles: Send + Sync {
     /// unless it maps twice, are mapped nowhere.
     unsafe fn map_pages(&self, start: NonNull<u8>, pages: &[PageHandle]) -> Result<(), Error>;
 
-    /// Takes one page away from an address, and keeps the page.
+    /// Takes one handle away from an address, and keeps it.
     ///
     /// # Safety
     ///

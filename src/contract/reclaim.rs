@@ -25,6 +25,9 @@ pub enum Cause {
 pub(crate) trait Releaser {
     fn wanted(&self) -> usize;
     fn reserved(&self) -> usize;
+    /// Names idle memory with no word to a strategy: what is wanted or, in a round that has no such
+    /// figure, all of it.
+    fn sweep_all(&mut self);
     fn release_region(&mut self, region: RegionId) -> bool;
     fn idle_pages(
         &mut self,

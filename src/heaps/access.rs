@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::heap::Heap;
 use super::reclaim::{Named, Round};
-use crate::backing::{PageMapping, PageRun, Place};
+use crate::backing::{PageMapping, Place};
 use crate::contract::span::{Span, SpanRequest};
 use crate::map::SpanRef;
 use crate::order::{Ticket, Tickets, Timeline};
@@ -108,7 +108,7 @@ impl<'a> HeapRef<'a> {
     pub(crate) fn open_mapped(
         self,
         (span, request): (Span, SpanRequest),
-        mapping: &mut PageMapping,
+        mapping: &PageMapping,
         pending: Option<Ticket>,
     ) -> SpanRef {
         let mut heap = self.lock();
@@ -127,8 +127,8 @@ impl<'a> HeapRef<'a> {
     }
 
     /// Takes back pages that were named to move, and have not.
-    pub(crate) fn restore_pages(self, place: Place, run: PageRun) {
-        self.lock().restore_pages(place, run);
+    pub(crate) fn restore_pages(self, place: Place) {
+        self.lock().restore_pages(place);
     }
 
     /// Asks the strategy to make a single block's span `size` bytes long. If it does, returns the
@@ -138,13 +138,9 @@ impl<'a> HeapRef<'a> {
     }
 
     /// Makes a block fill its resized span.
-    pub(crate) fn end_resize(
-        self,
-        record: SpanRef,
-        mut mapping: PageMapping,
-    ) -> Option<Box<Named>> {
+    pub(crate) fn end_resize(self, record: SpanRef, mapping: PageMapping) -> Option<Box<Named>> {
         let mut heap = self.lock();
-        heap.end_mapping(record.span().region, &mut mapping, None);
+        heap.end_mapping(record.span().region, &mapping, None);
         heap.end_resize(record)
     }
 

@@ -120,9 +120,7 @@ impl Heap {
             }
         } else if !round.is_move() {
             self.parking.stop();
-            let regions = self.regions.ids();
-            let mut checker = self.checker(Round::down_to(0), &mut named);
-            regions.for_each(|region| checker.sweep(region, 0..usize::MAX));
+            self.checker(Round::down_to(0), &mut named).sweep_all();
         }
         named
     }

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use super::parking::Parking;
 use super::region::Regions;
-use super::repetition::Repetition;
 use crate::backing::{Backing, CacheLimit, IdleBytes, LocalCount};
 use crate::contract::span::{RegionId, Span, SpanRequest};
 use crate::contract::strategy::Placer;
@@ -40,7 +39,6 @@ pub(super) struct Heap {
     records: LocalRecords,
     pub(super) backing: Arc<Backing>,
     pub(super) parking: Parking,
-    pub(super) repetition: Repetition,
 }
 
 impl Heap {
@@ -65,7 +63,6 @@ impl Heap {
             records: LocalRecords::default(),
             backing,
             parking,
-            repetition: Repetition::default(),
         }
     }
 

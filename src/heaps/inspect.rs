@@ -17,6 +17,7 @@ pub(crate) struct RegionSurvey {
     pub(crate) backed: Vec<(usize, usize)>,
     /// The start and size of each live block, in order.
     pub(crate) blocks: Vec<(usize, usize)>,
+    pub(crate) is_growable: bool,
 }
 
 /// Where the bytes of the heaps are.
@@ -68,12 +69,13 @@ impl Heap {
             true => region.backed().iter().map(|run| (address(run.start), run.len())).collect(),
             false => vec![(base, size)],
         };
-        RegionSurvey {
-            base,
-            size,
-            backed,
-            blocks: self.records_in(region).flat_map(live_blocks).collect(),
+        let mut blocks: Vec<_> = self.records_in(region).flat_map(live_blocks).collect();
+        if region.is_held {
+            let committed = region.occupancy.within(region.whole());
+            blocks.extend(committed.map(|part| (address(part.start), part.len())));
+            blocks.reverse();
         }
+        RegionSurvey { base, size, backed, blocks, is_growable: region.is_held }
     }
 
     /// In the order of their addresses. A span whose pages are coming or going has no record.
@@ -109,11 +111,12 @@ impl Heap {
                 releasable += if spans.is_empty() { region.held.size() } else { 0 };
                 continue;
             };
-            let size = pages.page_size();
-            for page in region.backed().into_iter().flat_map(|run| run.step_by(size)) {
-                reserved += size;
+            let offsets =
+                region.backed().into_iter().flat_map(|run| run.step_by(pages.page_size()));
+            for handle in offsets.map(|offset| pages.handle_at(offset)) {
+                reserved += pages.page_size();
                 releasable +=
-                    if region.occupancy.is_vacant(&(page..page + size)) { size } else { 0 };
+                    if region.occupancy.is_vacant(&handle) { pages.page_size() } else { 0 };
             }
         }
         let counted = (reserved, in_spans, self.idle.as_ref().map(|_| releasable));
@@ -156,6 +159,7 @@ impl Heaps {
                 size,
                 backed: vec![(base, size)],
                 blocks: live_blocks(span).collect(),
+                is_growable: false,
             }
         }));
         regions.sort_unstable_by_key(|region| region.base);

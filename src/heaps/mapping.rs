@@ -4,8 +4,8 @@
 use std::ops::Range;
 
 use super::heap::Heap;
-use super::reclaim::{Named, Round};
-use crate::backing::{PageMapping, PageRun, Place, Ranges};
+use super::reclaim::Named;
+use crate::backing::{PageMapping, Place, Ranges, Release};
 use crate::contract::span::{RegionId, Span, SpanRequest};
 use crate::error::{ErrorKind, contain};
 use crate::map::SpanRef;
@@ -24,41 +24,39 @@ impl Heap {
     pub(super) fn end_mapping(
         &mut self,
         region: RegionId,
-        mapping: &mut PageMapping,
+        mapping: &PageMapping,
         pending: Option<&Ticket>,
     ) {
-        let mut handles = std::mem::take(&mut mapping.pages).into_iter();
         for gap in &mapping.gaps {
-            self.regions[region].pages_mut().end(gap);
+            self.regions[region].pages_mut().add(gap);
         }
-        for run in mapping.offsets(0..mapping.mapped) {
-            self.regions[region].pages_mut().add(&run, &mut handles);
-        }
-        self.reserved += mapping.mapped;
+        self.regions[region].pages.iter_mut().for_each(|pages| pages.add_large(&mapping.large));
+        self.reserved += mapping.held;
         if let Some(Ticket { timeline, epoch }) = pending {
-            for run in mapping.offsets(0..mapping.moved) {
-                self.mark_pending(region, run, timeline, *epoch);
-            }
+            mapping.moved().for_each(|run| self.mark_pending(region, run, timeline, *epoch));
         }
     }
 
-    pub(super) fn abort_mapping(&mut self, span: Span, mut mapping: PageMapping) -> Named {
-        self.end_mapping(span.region, &mut mapping, None);
+    pub(super) fn abort_mapping(&mut self, span: Span, mapping: PageMapping) -> Named {
         self.vacate(span);
         self.give_back(span, &mapping.gaps);
         self.backing.keep_candidate();
-        let mut named = self.name_pages(span.region, &mapping.gaps);
+        let mut named = self.name_gaps(span.region, mapping);
         if let Some(more) = self.after_free(span, Ok(false)) {
             named.releases.extend(more.releases);
         }
         named
     }
 
-    fn name_pages(&mut self, region: RegionId, runs: &[Range<usize>]) -> Named {
-        let mut named = Named::default();
-        let mut checker = self.checker(Round::down_to(0), &mut named);
-        runs.iter().for_each(|run| checker.release_pages(region, run.clone()));
-        named
+    /// Names whatever a mapping that has failed has got. Its gaps stay busy until that has gone.
+    pub(super) fn name_gaps(&self, region: RegionId, mapping: PageMapping) -> Named {
+        self.backing.budget().let_go(mapping.held, 0);
+        let release = |gap: &Range<usize>| {
+            let span = Span::new(region, gap.start, gap.len());
+            let place = Place { heap: self.index, span, is_kept: false };
+            Release::Pages(self.regions[region].run_at(place), None)
+        };
+        Named { releases: mapping.gaps.iter().map(release).collect(), ..Named::default() }
     }
 
     pub(super) fn end_unmapping(
@@ -75,10 +73,9 @@ impl Heap {
         self.is_retired().then(|| self.after_free(span, Ok(false)))?
     }
 
-    pub(super) fn restore_pages(&mut self, Place { span, is_kept, .. }: Place, run: PageRun) {
+    pub(super) fn restore_pages(&mut self, Place { span, is_kept, .. }: Place) {
         let region = &mut self.regions[span.region];
-        region.pages_mut().end(&span.range());
-        region.pages_mut().add(&span.range(), run.pages.into_iter());
+        region.pages_mut().add(&span.range());
         self.reserved += span.size;
         if is_kept {
             region.vacate(span.range(), &mut self.idle);
@@ -112,11 +109,9 @@ impl Heap {
         self.after_free(span, Ok(false))
     }
 
-    pub(super) fn abort_resize(&mut self, record: SpanRef, mut mapping: PageMapping) -> Named {
-        let region = record.span().region;
-        self.end_mapping(region, &mut mapping, None);
+    pub(super) fn abort_resize(&mut self, record: SpanRef, mapping: PageMapping) -> Named {
         self.resize_span(record, record.block_size());
-        self.name_pages(region, &mapping.gaps)
+        self.name_gaps(record.span().region, mapping)
     }
 
     /// Asks the strategy, checks its answer, and notes that in the record.

@@ -6,6 +6,7 @@
 
 mod access;
 mod free;
+mod growable;
 mod heap;
 mod homes;
 mod inspect;
@@ -18,11 +19,10 @@ mod pending;
 mod place;
 mod reclaim;
 mod region;
-mod repetition;
 mod unpooled;
 
 pub(crate) use access::{FreedOnStream, HeapRef};
-pub(crate) use owner::{Found, Heaps, NewStrategy, Search};
+pub(crate) use owner::{Found, GROWABLE, Heaps, NewStrategy, Search};
 pub(crate) use place::Need;
 pub(crate) use reclaim::{Named, Round};
 

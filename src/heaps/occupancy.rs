@@ -37,6 +37,28 @@ impl Occupancy {
         self.0.remove(last);
     }
 
+    /// Makes two of a span that goes on past `offset`, and returns whether there is one.
+    pub(super) fn cut_at(&mut self, offset: usize) -> bool {
+        let edge = 2 * (offset / PAGE);
+        let is_inside = edge > 0 && self.0.at_or_before(edge - 1).is_some_and(|last| last % 2 == 0);
+        if is_inside {
+            self.0.insert(edge - 1);
+            self.0.insert(edge);
+        }
+        is_inside
+    }
+
+    /// Makes one of two spans that meet at `offset`, and returns whether there are such.
+    pub(super) fn join_at(&mut self, offset: usize) -> bool {
+        let (edge, has) = (2 * (offset / PAGE), |edge| self.0.at_or_before(edge) == Some(edge));
+        let do_meet = edge > 0 && has(edge) && has(edge - 1);
+        if do_meet {
+            self.0.remove(edge - 1);
+            self.0.remove(edge);
+        }
+        do_meet
+    }
+
     /// The parts of `range` that spans cover, from the last to the first.
     pub(super) fn within(&self, range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
         let mut end = range.end;

@@ -10,11 +10,11 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::access::HeapRef;
+use super::growable::Sweeper;
 use super::heap::Heap;
 use super::homes::Homes;
 use super::parking::Parking;
 use super::place::{Need, Outcome};
-use super::repetition::NEW_SHARE;
 use super::unpooled::{NO_HEAP, Unpooled};
 use crate::backing::{Backing, ProviderRegion, Release};
 use crate::contract::span::{Effort, Growth, SpanRequest};
@@ -26,6 +26,8 @@ use crate::order::{Ticket, Timeline};
 use crate::sync::{Guard, Mutex, OnceBox, Padded, SpinLock, scaled};
 
 const MAX_HEAPS: usize = scaled(128, 3);
+/// The index of the heap of growable blocks, which no search tries.
+pub(crate) const GROWABLE: usize = MAX_HEAPS;
 /// How many holes a quick search sets aside to get past others' pending frees.
 const SET_ASIDE_QUICKLY: usize = 8;
 /// How many a thorough one does, and one more for each 4 KiB: that costs little beside a provider call.
@@ -63,8 +65,8 @@ struct Entry {
 }
 
 pub(crate) struct Heaps {
-    /// Filled from the front.
-    entries: [OnceBox<Padded<Entry>>; MAX_HEAPS],
+    /// Filled from the front, but for that of growable blocks.
+    entries: [OnceBox<Padded<Entry>>; MAX_HEAPS + 1],
     pub(crate) homes: Homes,
     /// The settings of parking, which each new heap copies.
     parking: Parking,
@@ -91,7 +93,10 @@ impl Heaps {
                 plan.may_park && backing.budget().settings.cache_limit.is_none(),
                 plan.span_sizes_per_doubling.map(|sizes| sizes.ilog2()),
             ),
-            slack: plan.slack.filter(|_| backing.has_page_handles()),
+            slack: plan.slack.filter(|_| match plan.keeps_memory {
+                true => backing.maps_twice(),
+                false => backing.has_page_handles(),
+            }),
             new_strategy,
             unpooled: Mutex::default(),
             owner,
@@ -99,8 +104,29 @@ impl Heaps {
         }
     }
 
+    /// How many heaps have a strategy.
+    fn count(&self) -> usize {
+        self.entries[..MAX_HEAPS].iter().map_while(OnceBox::get).count()
+    }
+
+    pub(crate) fn indices(&self) -> impl Iterator<Item = usize> {
+        (0..self.count()).chain(self.entries[GROWABLE].get().map(|_| GROWABLE))
+    }
+
     pub(crate) fn iter(&self) -> impl Iterator<Item = HeapRef<'_>> {
-        self.entries.iter().map_while(OnceBox::get).map(|entry| HeapRef::new(&entry.heap))
+        self.indices().map(|index| self.at(index))
+    }
+
+    /// The heap of growable blocks, which is made if need be.
+    pub(crate) fn growable(&self) -> HeapRef<'_> {
+        let new = || self.new_entry(Box::new(Sweeper), GROWABLE);
+        HeapRef::new(&self.entries[GROWABLE].get_or_set(new).heap)
+    }
+
+    fn new_entry(&self, strategy: Box<dyn Placer>, index: usize) -> Box<Padded<Entry>> {
+        let heap =
+            Heap::new(strategy, self.parking.fresh(), index, self.owner, self.backing.clone());
+        Box::new(Padded(Entry { heap: SpinLock::new(heap), is_growing: AtomicBool::new(false) }))
     }
 
     /// The heap at `index`, which exists.
@@ -120,12 +146,9 @@ impl Heaps {
             if let Some(entry) = self.entries[index].get() {
                 return Ok(&entry.heap);
             }
-            let next = self.iter().count().min(index);
+            let next = self.count().min(index);
             let strategy = contain(ErrorKind::Strategy, &*self.new_strategy)?;
-            let heap =
-                Heap::new(strategy, self.parking.fresh(), next, self.owner, self.backing.clone());
-            let entry = Entry { heap: SpinLock::new(heap), is_growing: AtomicBool::new(false) };
-            self.entries[next].set(Box::new(Padded(entry)));
+            self.entries[next].set(self.new_entry(strategy, next));
         }
     }
 
@@ -189,7 +212,7 @@ impl Heaps {
         };
         self.get_or_add(home)?;
         // To grow, a new heap will do if all the others are blocked.
-        let count = (self.iter().count() + usize::from(request.may_grow)).min(MAX_HEAPS);
+        let count = (self.count() + usize::from(request.may_grow)).min(MAX_HEAPS);
         for index in std::iter::once(home).chain((0..count).filter(|&index| index != home)) {
             let may_try = index == home || request.is_last_try() || self.is_free(index, search)?;
             if may_try && let Some(found) = self.try_heap(index, search, most_set_aside)? {
@@ -284,26 +307,20 @@ impl Heaps {
         missing: usize,
     ) -> usize {
         let Some(slack) = self.slack else { return 0 };
-        let (heap, backing) = (&mut *self.at(index).lock(), &self.backing);
+        let (backing, unpublished) = (&self.backing, self.at(index).lock().used.unpublished());
         let beyond =
             |room: usize| missing.saturating_sub(room / backing.page_size() * backing.page_size());
         let used = &backing.account().own.used;
-        let soon = (heap.used.unpublished() + request.size).saturating_add_signed(used.now());
+        let soon = (unpublished + request.size).saturating_add_signed(used.now());
         let allowed = (used.peak().max(soon) as f64 * (1.0 + slack)) as usize;
         let for_slack = beyond(allowed.saturating_sub(backing.account().reserved()));
         let for_limit = beyond(backing.room());
-        if request.is_last_try() {
+        if request.is_last_try() || index == GROWABLE {
             missing
-        } else if for_slack <= for_limit
-            // Use is steady with sizes that come at random, which would move pages for good.
-            || heap.parking.is_active()
-        {
-            for_limit
-        } else if heap.repetition.note(request.size, heap.in_use) {
-            let new = (missing / NEW_SHARE).next_multiple_of(backing.page_size());
-            beyond(new).clamp(for_limit, for_slack)
-        } else {
+        } else if for_slack > for_limit && backing.has_time_to_move() {
             for_slack
+        } else {
+            for_limit
         }
     }
 

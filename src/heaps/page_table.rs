@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::backing::{Page, Ranges};
+use crate::backing::Ranges;
 
 /// A page is *ready*, *busy* while it is being mapped or is to be unmapped, or else unmapped.
-/// Ranges are offsets in the region; those that change a state are whole pages.
+/// Ranges are offsets in the region; those that change a state are whole handles.
 pub(super) struct PageTable {
     shift: u32,
     /// A bit for each page, as far as any has been ready.
@@ -15,14 +15,14 @@ pub(super) struct PageTable {
     ready_until: usize,
     /// The start of each busy run, by its end.
     busy: BTreeMap<usize, usize>,
-    /// By offset, for each ready page, if the provider has handles.
-    handles: BTreeMap<usize, Page>,
+    /// The end of each handle that has several pages, by its start. Any other page can go by itself.
+    large: BTreeMap<usize, usize>,
 }
 
 impl PageTable {
     pub(super) fn new(page_size: usize) -> Self {
-        let (ready, busy, handles) = Default::default();
-        Self { shift: page_size.ilog2(), ready, ready_until: 0, busy, handles }
+        let (ready, busy, large) = Default::default();
+        Self { shift: page_size.ilog2(), ready, ready_until: 0, busy, large }
     }
 
     #[inline]
@@ -36,10 +36,16 @@ impl PageTable {
         range.start >> self.shift..(range.end + self.page_size() - 1) >> self.shift
     }
 
-    /// The pages that `range` touches.
+    /// The page that has `offset`, or all of its handle.
+    pub(super) fn handle_at(&self, offset: usize) -> Range<usize> {
+        let start = offset >> self.shift << self.shift;
+        let large = self.large.range(..=offset).next_back().filter(|(_, end)| **end > offset);
+        large.map_or(start..start + self.page_size(), |(&start, &end)| start..end)
+    }
+
+    /// The pages that `range` touches, and the rest of their handles.
     pub(super) fn touched(&self, range: &Range<usize>) -> Range<usize> {
-        let pages = self.numbers(range);
-        pages.start << self.shift..pages.end << self.shift
+        self.handle_at(range.start).start..self.handle_at(range.end - 1).end
     }
 
     /// The word with page `number`, in which a bit is set if that page's readiness is `wanted`.
@@ -98,13 +104,33 @@ impl PageTable {
         }
     }
 
-    /// The last run of ready pages that `range` touches, cut down to those that make `enough`.
-    pub(super) fn last_ready(&self, range: &Range<usize>, enough: usize) -> Option<Range<usize>> {
-        let pages = self.numbers(range);
-        let end = self.after_last(pages.clone(), true);
-        let least = pages.start.max(end.saturating_sub(enough.div_ceil(self.page_size())));
-        let start = self.after_last(least..end, false);
-        (start < end).then(|| start << self.shift..end << self.shift)
+    /// The last run of whole, ready handles among the pages that `range` touches. It is cut down to
+    /// those that make `enough`, and to at `most` that many bytes.
+    pub(super) fn last_ready(
+        &self,
+        range: &Range<usize>,
+        enough: usize,
+        most: usize,
+    ) -> Option<Range<usize>> {
+        let (mut pages, most) = (self.numbers(range), most >> self.shift);
+        let enough = enough.div_ceil(self.page_size()).min(most);
+        // The boundaries between handles that are nearest to the start of a page, as page numbers.
+        let down = |page: usize| self.handle_at(page << self.shift).start >> self.shift;
+        let up = |page: usize| match down(page) == page {
+            true => page,
+            false => self.handle_at(page << self.shift).end >> self.shift,
+        };
+        while enough > 0 && !pages.is_empty() {
+            let end = down(self.after_last(pages.clone(), true));
+            let least = down(end.saturating_sub(enough)).max(end.saturating_sub(most));
+            let start = up(self.after_last(least.max(pages.start).min(end)..end, false));
+            if start < end {
+                return Some(start << self.shift..end << self.shift);
+            }
+            // The handle before `end`, if there is one, is too large or reaches beyond the pages.
+            pages.end = down(end.checked_sub(1)?);
+        }
+        None
     }
 
     /// The end of the last busy run that `range` touches.
@@ -126,21 +152,28 @@ impl PageTable {
     /// Marks a busy run as unmapped.
     pub(super) fn end(&mut self, run: &Range<usize>) {
         self.busy.remove(&run.end);
+        while let Some((&start, _)) = self.large.range(run.clone()).next() {
+            self.large.remove(&start);
+        }
     }
 
-    /// Marks unmapped pages as ready. `handles` has none, or starts with one for each.
-    pub(super) fn add(&mut self, run: &Range<usize>, handles: impl Iterator<Item = Page>) {
+    /// Marks a busy run as ready.
+    pub(super) fn add(&mut self, run: &Range<usize>) {
         let pages = self.numbers(run);
+        self.busy.remove(&run.end);
         self.ready.resize(self.ready.len().max(pages.end.div_ceil(64)), 0);
         self.flip(pages);
-        self.handles.extend(run.clone().step_by(self.page_size()).zip(handles));
     }
 
-    /// Marks ready pages as busy, and returns their handles.
-    pub(super) fn take(&mut self, run: &Range<usize>) -> Vec<Page> {
+    /// Notes handles that have several pages.
+    pub(super) fn add_large(&mut self, handles: &[Range<usize>]) {
+        self.large.extend(handles.iter().map(|handle| (handle.start, handle.end)));
+    }
+
+    /// Marks ready pages as busy.
+    pub(super) fn take(&mut self, run: &Range<usize>) {
         self.flip(self.numbers(run));
         self.begin(run);
-        run.clone().step_by(self.page_size()).map_while(|page| self.handles.remove(&page)).collect()
     }
 
     fn flip(&mut self, pages: Range<usize>) {
@@ -174,7 +207,7 @@ mod tests {
             if wanted {
                 let last =
                     runs.last().map(|run| run.start.max(run.end.saturating_sub(12))..run.end);
-                assert_eq!(table.last_ready(&range, 9), last);
+                assert_eq!(table.last_ready(&range, 9, usize::MAX), last);
             }
             for run in runs.iter().take(2) {
                 ready[run.start / 4..run.end / 4].fill(!wanted);
@@ -183,9 +216,28 @@ mod tests {
                     assert_eq!(table.busy_until(&range), Some(run.end));
                     table.end(run);
                 } else {
-                    table.add(run, std::iter::empty());
+                    table.add(run);
                 }
             }
         }
+    }
+
+    #[test]
+    fn a_run_is_whole_handles() {
+        let mut table = PageTable::new(1);
+        table.add(&(0..16));
+        table.add_large(&[2..6, 6..14]);
+        for (range, enough, most, expected) in [
+            (0..20, 3, 99, Some(6..16)),
+            (0..20, 3, 9, Some(14..16)),
+            (0..14, 1, 7, Some(2..6)),
+            (0..13, 99, 99, Some(0..6)),
+            (3..14, 99, 99, Some(6..14)),
+            (3..13, 99, 99, None),
+            (0..14, 1, 3, Some(1..2)),
+        ] {
+            assert_eq!(table.last_ready(&range, enough, most), expected, "{range:?}");
+        }
+        assert_eq!(table.touched(&(5..15)), 2..15);
     }
 }

@@ -206,7 +206,7 @@ impl Heap {
             }
             Err(error) => {
                 self.backing.budget().let_go(bytes, 0);
-                Err((error, Box::new(Release::Region(self.regions.remove(id).held, Vec::new()))))
+                Err((error, Box::new(Release::Region(self.regions.remove(id).held))))
             }
         }
     }

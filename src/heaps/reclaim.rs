@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::region::Regions;
+use super::region::{HeapRegion, Regions};
 use crate::backing::{Backing, Budget, IdleBytes, Place, Release, Transit};
 use crate::contract::reclaim::{Cause, Releaser};
 use crate::contract::span::{RegionId, Span};
@@ -14,6 +14,8 @@ use crate::order::{Tickets, Timeline};
 pub(crate) struct Round<'a> {
     pub(crate) cause: Cause,
     pub(crate) wanted: usize,
+    /// Of a move: how many bytes have room where they are to go.
+    pub(crate) most: usize,
     /// The manager keeps at least this many bytes.
     pub(crate) floor: usize,
     /// Pages that are pending may be named if this stream may use them.
@@ -27,24 +29,29 @@ impl<'a> Round<'a> {
     }
 
     pub(crate) fn for_bytes(wanted: usize) -> Self {
-        Self { cause: Cause::Pressure, wanted, floor: 0, stream: None }
+        Self { cause: Cause::Pressure, wanted, most: usize::MAX, floor: 0, stream: None }
     }
 
     /// What the strategy no longer keeps, down to the release threshold.
     pub(crate) fn routine(budget: &Budget) -> Self {
-        Self { cause: Cause::Routine, wanted: 0, floor: budget.threshold(), stream: None }
+        Self { cause: Cause::Routine, floor: budget.threshold(), ..Self::for_bytes(0) }
     }
 
     /// What the strategy would trade for a new region of `bytes`. The threshold lets that much go:
     /// the manager holds no less afterwards, and does not hoard regions that serve no request.
     pub(crate) fn before_growth(bytes: usize, budget: &Budget) -> Self {
         let floor = budget.threshold().min(budget.kept()).saturating_sub(bytes);
-        Self { cause: Cause::Growth, wanted: 0, floor, stream: None }
+        Self { cause: Cause::Growth, floor, ..Self::for_bytes(0) }
+    }
+
+    /// Any idle memory, on the same terms, for `bytes` of new pages.
+    pub(crate) fn in_trade_for(bytes: usize, budget: &Budget) -> Self {
+        Self { floor: Self::before_growth(bytes, budget).floor, ..Self::for_bytes(bytes) }
     }
 
     /// Pages to move under a span for `stream`.
-    pub(crate) fn to_move(wanted: usize, stream: Option<&'a Timeline>) -> Self {
-        Self { cause: Cause::Move, wanted, floor: 0, stream }
+    pub(crate) fn to_move(wanted: usize, most: usize, stream: Option<&'a Timeline>) -> Self {
+        Self { cause: Cause::Move, wanted, most, floor: 0, stream }
     }
 
     pub(super) fn is_move(&self) -> bool {
@@ -89,16 +96,17 @@ pub(super) struct Checker<'a> {
 }
 
 impl Checker<'_> {
-    /// Names the region if it can go, and else the idle pages that `offsets` touch.
+    /// Names the region if it can go, and else the idle handles that `offsets` touch, behind the
+    /// strategy's back.
     pub(super) fn sweep(&mut self, region: RegionId, offsets: Range<usize>) {
-        if !self.release_region(region) {
-            self.release_pages(region, offsets);
+        if self.release_region(region) {
+            return;
         }
-    }
-
-    /// Names the idle pages that `offsets` touch, behind the strategy's back.
-    pub(super) fn release_pages(&mut self, region: RegionId, mut offsets: Range<usize>) {
-        while let Some(run) = self.idle_pages(region, offsets.clone(), usize::MAX)
+        let Some(held @ HeapRegion { pages: Some(pages), .. }) = self.regions.get(region) else {
+            return;
+        };
+        let mut offsets = pages.touched(&(offsets.start..offsets.end.min(held.whole().end)));
+        while let Some(run) = self.idle_pages(region, offsets.clone(), self.round.wanted)
             && self.take_pages(Span::new(region, run.start, run.len()), false)
         {
             offsets.end = run.start;
@@ -108,12 +116,13 @@ impl Checker<'_> {
     fn let_go(&mut self, bytes: usize) -> bool {
         // Pages that move stay the manager's.
         let allowed = match self.round.cause {
-            Cause::Move => bytes <= self.round.wanted,
+            Cause::Move => bytes <= self.round.most,
             _ => self.budget.let_go(bytes, self.round.floor),
         };
         if allowed {
             *self.reserved -= bytes;
             self.named.bytes += bytes;
+            self.round.most -= bytes;
             self.round.wanted = self.round.wanted.saturating_sub(bytes);
         }
         allowed
@@ -133,8 +142,19 @@ impl Releaser for Checker<'_> {
         *self.reserved
     }
 
+    fn sweep_all(&mut self) {
+        // With no strategy to keep their old addresses out of use, no pages may go that are pending.
+        self.round.stream = None;
+        if matches!(self.round.cause, Cause::Routine | Cause::Growth) {
+            self.round.wanted = usize::MAX;
+        }
+        self.regions.ids().for_each(|region| self.sweep(region, 0..usize::MAX));
+    }
+
     fn release_region(&mut self, id: RegionId) -> bool {
-        let Some(region) = self.regions.get(id).filter(|region| region.spans == 0) else {
+        let Some(region) =
+            self.regions.get(id).filter(|region| region.spans == 0 && !region.is_held)
+        else {
             return false;
         };
         let (pages, blockers) = (region.pages.as_ref(), &mut self.named.blockers);
@@ -152,9 +172,7 @@ impl Releaser for Checker<'_> {
             return false;
         }
         self.count_gone(bytes);
-        let mut region = self.regions.remove(id);
-        let runs = runs.into_iter().map(|run| region.take_pages(run, None)).collect();
-        self.named.releases.push(Release::Region(region.held, runs));
+        self.named.releases.push(Release::Region(self.regions.remove(id).held));
         true
     }
 
@@ -164,14 +182,12 @@ impl Releaser for Checker<'_> {
         offsets: Range<usize>,
         enough: usize,
     ) -> Option<Range<usize>> {
-        let region = self.regions.get(id)?;
-        let page = region.pages.as_ref()?.page_size();
-        let allowed = match self.round.cause {
-            Cause::Move => self.round.wanted,
+        let most = match self.round.cause {
+            Cause::Move => self.round.most,
             _ => self.budget.kept().saturating_sub(self.round.floor),
         };
-        let enough = enough.min(allowed / page * page);
-        region.last_idle_pages(offsets, enough, self.round.stream, &mut self.named.blockers)
+        let (region, blockers) = (self.regions.get(id)?, &mut self.named.blockers);
+        region.last_idle_pages(offsets, (enough, most), self.round.stream, blockers)
     }
 
     fn take_pages(&mut self, span: Span, is_kept: bool) -> bool {
@@ -181,18 +197,22 @@ impl Releaser for Checker<'_> {
         // Only a kept span stays out of use while a stream may be at its old addresses.
         let stream = self.round.stream.filter(|_| is_kept);
         let is_idle = self.regions.get(span.region).is_some_and(|region| {
-            region.last_idle_pages(run.clone(), usize::MAX, stream, &mut self.named.blockers)
-                == Some(run.clone())
+            region.last_idle_pages(
+                run.clone(),
+                (usize::MAX, usize::MAX),
+                stream,
+                &mut self.named.blockers,
+            ) == Some(run.clone())
         });
         if !is_idle || !self.let_go(span.size) {
             return false;
         }
         match is_kept {
-            true => self.regions[span.region].occupy(run.clone(), self.idle),
+            true => self.regions[span.region].occupy(run, self.idle),
             false => self.count_gone(span.size),
         }
         let place = Place { heap: self.heap, span, is_kept };
-        let run = self.regions[span.region].take_pages(run, Some(place));
+        let run = self.regions[span.region].take_pages(place);
         self.named.releases.push(Release::Pages(run, None));
         true
     }

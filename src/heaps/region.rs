@@ -1,6 +1,7 @@
 //! A heap's records of its regions.
 
 use std::ops::{Index, IndexMut, Range};
+use std::ptr::NonNull;
 
 use super::occupancy::Occupancy;
 use super::page_table::PageTable;
@@ -14,6 +15,8 @@ pub(super) struct HeapRegion {
     pub(super) held: ProviderRegion,
     pub(super) occupancy: Occupancy,
     pub(super) spans: usize,
+    /// Whether it is a growable block, which needs its addresses even with no spans.
+    pub(super) is_held: bool,
     /// The bytes that the heap had when it got the region.
     pub(super) depth: usize,
     pub(super) pending: Pending,
@@ -25,7 +28,7 @@ impl HeapRegion {
     pub(super) fn new(held: ProviderRegion, page_size: usize, depth: usize) -> Self {
         let pages = held.is_virtual.then(|| PageTable::new(page_size));
         let (occupancy, pending) = Default::default();
-        Self { held, occupancy, spans: 0, depth, pending, pages }
+        Self { held, occupancy, spans: 0, is_held: false, depth, pending, pages }
     }
 
     pub(super) fn whole(&self) -> Range<usize> {
@@ -80,18 +83,18 @@ impl HeapRegion {
     }
 
     /// The last run of ready pages in `range` that no span touches, and no pending free that keeps
-    /// `stream`, or the CPU, out. It is cut down to the pages that make `enough` bytes.
+    /// `stream`, or the CPU, out. It is whole handles: those that make `enough` bytes, and at `most` that many.
     pub(super) fn last_idle_pages(
         &self,
         mut range: Range<usize>,
-        enough: usize,
+        (enough, most): (usize, usize),
         stream: Option<&Timeline>,
         blockers: &mut Tickets,
     ) -> Option<Range<usize>> {
         let pages = self.pages.as_ref()?;
         range.end = range.end.min(self.held.usable());
         while !range.is_empty() {
-            let run = pages.last_ready(&range, enough)?;
+            let run = pages.last_ready(&range, enough, most)?;
             let taken = self.occupancy.within(run.clone()).next();
             let vacant = taken.as_ref().map_or(run.start, |taken| taken.end)..run.end;
             let pending = self.last_blocker(vacant, |ticket| !ticket.admits(stream), blockers);
@@ -107,10 +110,17 @@ impl HeapRegion {
     }
 
     /// Makes ready pages busy, and returns them for unmapping.
-    pub(super) fn take_pages(&mut self, run: Range<usize>, place: Option<Place>) -> PageRun {
+    pub(super) fn take_pages(&mut self, place: Place) -> PageRun {
+        let run = place.span.range();
         let is_pending = self.pending.overlapping(run.clone()).any(|(_, t)| !t.is_complete());
-        let pages = self.pages_mut().take(&run);
-        PageRun { start: self.held.at(run.start), size: run.len(), pages, place, is_pending }
+        self.pages_mut().take(&run);
+        PageRun { is_pending, ..self.run_at(place) }
+    }
+
+    /// Busy pages that no work is using.
+    pub(super) fn run_at(&self, place: Place) -> PageRun {
+        let pages = NonNull::slice_from_raw_parts(self.held.at(place.span.offset), place.span.size);
+        PageRun { pages, place, is_pending: false }
     }
 
     /// `idle` is the heap's count for the cache limit, if there is one.
@@ -132,19 +142,23 @@ impl HeapRegion {
         }
     }
 
+    pub(super) fn cut_at(&mut self, offset: usize) {
+        self.spans += usize::from(self.occupancy.cut_at(offset));
+    }
+
+    pub(super) fn join_at(&mut self, offset: usize) {
+        self.spans -= usize::from(self.occupancy.join_at(offset));
+    }
+
     /// The bytes that could go back now, but not with a span at `range`, which has none.
     #[inline(never)]
     pub(super) fn releasable_around(&self, range: &Range<usize>) -> usize {
         let Some(pages) = &self.pages else {
             return if self.spans == 0 { self.held.size() } else { 0 };
         };
-        let (mut vacant, page) = (pages.touched(range), pages.page_size());
-        if !self.occupancy.is_vacant(&(vacant.start..vacant.start + page)) {
-            vacant.start += page;
-        }
-        if !vacant.is_empty() && !self.occupancy.is_vacant(&(vacant.end - page..vacant.end)) {
-            vacant.end -= page;
-        }
+        let (first, last) = (pages.handle_at(range.start), pages.handle_at(range.end - 1));
+        let start = if self.occupancy.is_vacant(&first) { first.start } else { first.end };
+        let vacant = start..if self.occupancy.is_vacant(&last) { last.end } else { last.start };
         pages.runs(&vacant, true).iter().map(Range::len).sum()
     }
 

@@ -53,6 +53,6 @@ impl Unpooled {
         record.close();
         backing.map.records.put(record);
         backing.budget().let_go(held.size(), 0);
-        Release::Region(held, Vec::new())
+        Release::Region(held)
     }
 }

@@ -49,6 +49,11 @@ impl Holes {
         self.find(size, align).filter(|&start| self.take_at(start, size))
     }
 
+    /// The holes of `size` or more, the smallest first.
+    pub(crate) fn at_least(&self, size: usize) -> impl Iterator<Item = Range<usize>> {
+        self.by_size.range((size, 0)..).map(|&(size, start)| start..start + size)
+    }
+
     /// The hole that `number` is in.
     pub(crate) fn around(&self, number: usize) -> Option<Range<usize>> {
         let (&start, &size) = self.by_start.range(..=number).next_back()?;

@@ -6,7 +6,8 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::block::Block;
-use crate::abilities::{Lease, sleep, wake};
+use super::growable::Growable;
+use crate::abilities::{GrowableBlock, Lease, sleep, wake};
 use crate::backing::Contents;
 use crate::contract::capabilities::Capabilities;
 use crate::contract::stream::Fence;
@@ -114,6 +115,13 @@ impl SubPoolHandle {
     ) -> Result<Option<NonNull<u8>>, Error> {
         let request = Request { size, align, stream: stream.map(|stream| &stream.timeline) };
         Ok(self.lease.reuse(request)?.map(|block| block.ptr()))
+    }
+
+    /// As [`PoolManager::growable`](crate::PoolManager::growable).
+    pub fn growable(&self, capacity: usize) -> Result<Growable, Error> {
+        GrowableBlock::new(&self.lease, capacity).map(Growable).map_err(|error| {
+            error.context(format_args!("cannot reserve a growable block of {capacity} bytes"))
+        })
     }
 
     /// The usable size of the live block that starts at `ptr`, in any sub-pool of the same manager. It

@@ -100,13 +100,14 @@ impl Log {
     /// Notes a new sub-pool, and returns its observer.
     pub(super) fn open(self: &Arc<Self>, blueprint: &Blueprint) -> Arc<dyn Observer> {
         let Blueprint { capabilities, provider, plan, .. } = blueprint;
-        let moves = provider.page_handles().map(|handles| 1 + u8::from(handles.maps_twice()));
+        let handles = provider.page_handles();
         let cells = Cells::default()
             .with("type", format!("{:?}", capabilities.memory_type()).to_lowercase())
             .with("granularity", capabilities.granularity())
             .with("max_align", capabilities.max_align())
             .with_any("page_size", capabilities.virtual_memory().map(|pages| pages.page_size()))
-            .with_any("addresses_per_page", moves)
+            .with_any("addresses_per_page", handles.map(|it| 1 + u8::from(it.maps_twice())))
+            .with_any("pages_per_handle", handles.map(|it| it.most_pages().min(1 << 30)))
             .with_any("smallest_class", plan.classes.first().map(|&(block, _)| block))
             .with_any("largest_pooled", blueprint.chosen_largest)
             .with_any("private", plan.keeps_memory.then_some(1));
@@ -259,6 +260,10 @@ impl Observer for KeyLog {
             }
             Call::Stream(stream, Event::Retired) => log.add_once("retire", log.name(stream), key),
             Call::Freed => log.add_progress(&mut log.state.lock(), true),
+            Call::Growable { action, address, size, stream } => {
+                let stream = name(stream);
+                log.add(action, |_| Cells { address, size, stream, key, ..Cells::default() })
+            }
             Call::Maintain => log.add_once("maintain", 0, key),
         }
     }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use crate::contract::capabilities::{DeviceId, MemoryType};
 use crate::contract::provider::Attachment;
-use crate::map::{BlockView, ImportedBlock, LabelRef};
+use crate::map::{BlockView, LabelRef, Spanless};
 
 /// Names a manager. No id is ever used twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -97,9 +97,9 @@ impl Lookup {
         Self { base, size, region, label, extras: Rare::new(extras) }
     }
 
-    pub(super) fn imported((block, label): (ImportedBlock, LabelRef)) -> Self {
-        let ImportedBlock { base, size, region, .. } = block;
-        let extras = Rare::new(Some(Extras { is_imported: true, ..Extras::default() }));
+    pub(super) fn spanless((block, label): (Spanless, LabelRef)) -> Self {
+        let Spanless { base, size, region, is_imported, .. } = block;
+        let extras = Rare::new(Some(Extras { is_imported, ..Extras::default() }));
         Self { base, size, region, label, extras }
     }
 

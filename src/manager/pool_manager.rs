@@ -12,6 +12,7 @@ use std::sync::Arc;
 use super::allocator::PoolAllocator;
 use super::block::Block;
 use super::family::{Family, into_tag};
+use super::growable::Growable;
 use super::handle::SubPoolHandle;
 use super::keys::KeyTable;
 use super::log::Log;
@@ -176,6 +177,16 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
         family.enrol(&handle.lease.pool).map(|()| handle)
     }
 
+    /// Reserves `capacity` bytes of addresses under `key`, for a block that gets its memory a range at a
+    /// time. No route takes it to a private pool.
+    ///
+    /// # Errors
+    ///
+    /// The provider has no virtual memory, or the capacity is not from 1 byte to 4 TiB.
+    pub fn growable(&self, key: &K, capacity: usize) -> Result<Growable, Error> {
+        self.sub_pool(key)?.growable(capacity)
+    }
+
     /// A new private pool, which has the provider of `key` and counts towards this manager.
     pub fn private_pool(&self, key: &K) -> Result<PrivatePool, Error> {
         self.private_pool_with(key, PrivateConfig::default())
@@ -185,11 +196,11 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
     pub fn private_pool_with(&self, key: &K, config: PrivateConfig) -> Result<PrivatePool, Error> {
         let parent = self.sub_pool(key)?;
         let permit = parent.pool().state.admit(Operation::AddPrivatePool)?;
-        let blueprint = config.apply(&parent.pool().blueprint)?;
+        let (blueprint, pin) = config.apply(&parent.pool().blueprint)?;
         let (memory_type, device) =
             (blueprint.capabilities.memory_type(), blueprint.capabilities.device());
         let identity = Identity { tag: None, memory_type, device, ..parent.pool().identity() };
-        Ok(PrivatePool::new(self.add_pool(blueprint, identity)?, parent, permit))
+        Ok(PrivatePool::new(self.add_pool(blueprint, identity)?, parent, permit, pin))
     }
 
     /// The sub-pool of `key` as a Rust allocator. Refused as

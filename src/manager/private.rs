@@ -7,7 +7,9 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::handle::SubPoolHandle;
-use crate::abilities::{Caller, Capture, Layout, Routing, layouts, private_blueprint, restore};
+use crate::abilities::{
+    Caller, Capture, Layout, Pin, Routing, layouts, private_blueprint, restore,
+};
 use crate::contract::provider::Provider;
 use crate::error::{Error, ErrorKind};
 use crate::order::StreamHandle;
@@ -19,7 +21,8 @@ use crate::sync::{thread_id, unique_id};
 /// replay its addresses. From [`PoolManager::private_pool`](crate::PoolManager::private_pool).
 ///
 /// Give each graph that shares the pool a clone. Once the last has gone, the memory goes back as
-/// its blocks are freed. Each block is whole pages of 4 KiB, placed by best fit.
+/// its blocks are freed. Each block is whole pages of 4 KiB, placed by best fit. If the key's idle
+/// pages move, and the provider can map one twice, so do the pool's: their old addresses stay mapped.
 ///
 /// ```
 /// use subpool::{PoolManager, SubPool, providers::Host, strategies::Arena};
@@ -42,12 +45,13 @@ pub struct PrivatePool {
     /// The sub-pool of its key, whose callers can be sent here.
     parent: SubPoolHandle,
     id: NonZero<u64>,
+    pin: Pin,
     _permit: Arc<Permit>,
 }
 
 impl PrivatePool {
-    pub(super) fn new(own: SubPoolHandle, parent: SubPoolHandle, permit: Permit) -> Self {
-        Self { own, parent, id: unique_id(), _permit: Arc::new(permit) }
+    pub(super) fn new(own: SubPoolHandle, parent: SubPoolHandle, permit: Permit, pin: Pin) -> Self {
+        Self { own, parent, id: unique_id(), pin, _permit: Arc::new(permit) }
     }
 
     /// The pool as a sub-pool: to allocate in it directly, read its counters, or put it to sleep. A
@@ -88,8 +92,9 @@ impl PrivatePool {
         Route { _routing, capture, _pool: self.clone() }
     }
 
-    /// Which blocks are live now. It has none of their contents.
+    /// Which blocks are live now. It has none of their contents. From the first one on, no page moves.
     pub fn checkpoint(&self) -> Checkpoint {
+        self.pin.set();
         Checkpoint { pool: self.id, layout: layouts(self.own.pool()).0 }
     }
 
@@ -151,7 +156,7 @@ impl PrivateConfig {
         self
     }
 
-    pub(super) fn apply(self, of_key: &Blueprint) -> Result<Blueprint, Error> {
+    pub(super) fn apply(self, of_key: &Blueprint) -> Result<(Blueprint, Pin), Error> {
         let mut blueprint = of_key.clone();
         if let Some(provider) = self.provider {
             let mut capabilities = provider.capabilities();

@@ -94,8 +94,8 @@ impl Registry {
 
     #[inline(never)]
     fn lookup_slowly(&self, ptr: *const u8) -> Option<Lookup> {
-        let imported = || self.map.identify_imported(ptr.addr()).map(Lookup::imported);
-        self.map.identify(ptr.addr()).map(Lookup::new).or_else(imported)
+        let spanless = || self.map.identify_spanless(ptr.addr()).map(Lookup::spanless);
+        self.map.identify(ptr.addr()).map(Lookup::new).or_else(spanless)
     }
 
     /// Frees a block of any of the registry's managers, even one that has been dropped.

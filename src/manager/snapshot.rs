@@ -38,6 +38,8 @@ pub struct RegionSnapshot {
     pub backed: Vec<Extent>,
     /// The live blocks with their usable sizes, by address.
     pub blocks: Vec<Extent>,
+    /// Whether it is a [growable block](crate::Growable). `blocks` are then its committed ranges.
+    pub is_growable: bool,
 }
 
 impl<K: Clone + Send + Sync + 'static> SubPoolSnapshot<K> {
@@ -48,6 +50,7 @@ impl<K: Clone + Send + Sync + 'static> SubPoolSnapshot<K> {
             extent: extent((region.base, region.size)),
             backed: region.backed.into_iter().map(extent).collect(),
             blocks: region.blocks.into_iter().map(extent).collect(),
+            is_growable: region.is_growable,
         });
         let key =
             pool.identity().key.downcast_ref::<K>().expect("a manager has one type of key").clone();

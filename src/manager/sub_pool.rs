@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::backing::{Settings, Sleeper};
+use crate::backing::{Settings, capabilities_in_pages};
 use crate::contract::capabilities::check_smallest_class;
 use crate::contract::provider::Provider;
 use crate::contract::strategy::{Placer, Strategy};
@@ -85,7 +85,7 @@ impl<S: Strategy, P: Provider> SubPool<S, P> {
         let mut capabilities = provider.capabilities();
         capabilities.validate()?;
         check_smallest_class(smallest_class)?;
-        let theirs = Sleeper::capabilities_of(&capabilities).filter(|_| settings.may_sleep);
+        let theirs = capabilities_in_pages(&capabilities).filter(|_| settings.may_sleep);
         let theirs = theirs.unwrap_or_else(|| capabilities.clone());
         let mut plan = contain(ErrorKind::Strategy, || S::plan(&config, &theirs))??;
 

@@ -5,9 +5,9 @@ use std::num::NonZero;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use super::imports::{ImportedBlock, Imports};
 use super::label::{LabelRef, Labels, OwnedLabelSet};
 use super::record::{BlockRef, BlockView, Claimed, SpanInfo, SpanRef};
+use super::spanless::{Spanless, SpanlessBlocks};
 use super::store::RecordStore;
 use super::table::Table;
 use crate::error::{Error, ErrorKind};
@@ -18,7 +18,7 @@ pub(crate) struct AddressMap {
     pub(crate) records: RecordStore,
     /// The last address of each region, by its first.
     regions: Mutex<BTreeMap<usize, usize>>,
-    pub(crate) imports: Imports,
+    pub(crate) spanless: SpanlessBlocks,
     labels: Arc<Labels>,
 }
 
@@ -35,9 +35,9 @@ impl AddressMap {
             Table::make_in(&mut *(&raw mut (*place).table).cast());
             (&raw mut (*place).records).write(RecordStore::default());
             (&raw mut (*place).regions).write(Mutex::default());
-            (&raw mut (*place).imports).write(Imports::default());
+            (&raw mut (*place).spanless).write(SpanlessBlocks::default());
             (&raw mut (*place).labels).write(Arc::default());
-            let Self { table: _, records: _, regions: _, imports: _, labels: _ } = &*place;
+            let Self { table: _, records: _, regions: _, spanless: _, labels: _ } = &*place;
             map.assume_init()
         }
     }
@@ -162,9 +162,9 @@ impl AddressMap {
         view.is_current().then_some((view, label))
     }
 
-    /// The imported block that contains `address`, and a hold on its importer's identity.
-    pub(crate) fn identify_imported(&self, address: usize) -> Option<(ImportedBlock, LabelRef)> {
-        self.imports.identify(address, &self.labels)
+    /// The block with no span that contains `address`, and a hold on its sub-pool's identity.
+    pub(crate) fn identify_spanless(&self, address: usize) -> Option<(Spanless, LabelRef)> {
+        self.spanless.identify(address, &self.labels)
     }
 
     /// The open span that starts at `address`.

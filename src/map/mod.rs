@@ -1,18 +1,18 @@
 //! The address map of a registry: which regions exist, and which block an address belongs to.
 
 mod addresses;
-mod imports;
 mod label;
 mod record;
 mod recycler;
+mod spanless;
 mod store;
 mod table;
 
 pub(crate) use addresses::AddressMap;
-pub(crate) use imports::ImportedBlock;
 pub use label::Tag;
 pub(crate) use label::{Identity, LabelRef, OldLabel, OwnedLabelSet};
 pub(crate) use record::{
     BlockRef, BlockView, Claimed, Class, END, Link, Loan, MAX_STAMPED, SpanInfo, SpanOwner, SpanRef,
 };
+pub(crate) use spanless::Spanless;
 pub(crate) use store::LocalRecords;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 
 use super::owners::Pool;
-use crate::backing::{PageMapping, Release, Released, Transit};
+use crate::backing::{Release, Released, Transit};
 use crate::caches::{EmptySlabs, evict_if_only, return_to_slab};
 use crate::deferred::{Freed, Reach};
 use crate::error::Error;
@@ -185,7 +185,7 @@ impl<'a> Drain<'a> {
     }
 
     #[inline]
-    pub(super) fn release_named(&mut self, named: Option<Box<Named>>) {
+    pub(crate) fn release_named(&mut self, named: Option<Box<Named>>) {
         if let Some(named) = named {
             let Named { releases, error, .. } = *named;
             self.note(error);
@@ -212,13 +212,6 @@ impl<'a> Drain<'a> {
         self.end_release(released);
     }
 
-    /// Gives up the pages of a failed mapping that it did not get to map.
-    pub(super) fn discard_unmapped(&mut self, mapping: &mut PageMapping) {
-        let mut released = Released::default();
-        self.pool.backing.discard_unmapped(mapping, &mut released);
-        self.end_release(released);
-    }
-
     /// Tells the heaps which addresses they have again.
     fn end_release(&mut self, Released { places, bytes, error, .. }: Released) {
         self.released += bytes;
@@ -231,7 +224,7 @@ impl<'a> Drain<'a> {
 
 impl Pool {
     /// Gives a stream a lane. Streams come and go, so each new one clears away a few that have gone.
-    pub(super) fn admit(&self, stream: &Arc<Timeline>) -> Result<(), Error> {
+    pub(crate) fn admit(&self, stream: &Arc<Timeline>) -> Result<(), Error> {
         if self.deferred.admit(stream)? {
             Drain::new(self).return_complete(Reach::Retired);
         }

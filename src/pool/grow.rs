@@ -8,7 +8,7 @@ use crate::backing::{PageMapping, PageRun, ProviderRegion, Release};
 use crate::contract::provider::RegionRequest;
 use crate::contract::span::{Growth, Span, SpanRequest};
 use crate::error::Error;
-use crate::heaps::{Found, Need, Round};
+use crate::heaps::{Found, GROWABLE, Need, Round};
 use crate::map::SpanRef;
 use crate::order::{Ticket, Timeline};
 use crate::pressure::Pressure;
@@ -19,7 +19,7 @@ use crate::state::{Operation, Permit};
 const SEARCHES_FOR_PAGES: usize = 3;
 
 /// The right to get memory for one span.
-pub(super) struct Grower<'a> {
+pub(crate) struct Grower<'a> {
     pool: &'a Pool,
     request: SpanRequest,
     stream: Option<&'a Arc<Timeline>>,
@@ -31,7 +31,7 @@ pub(super) struct Grower<'a> {
 }
 
 impl<'a> Grower<'a> {
-    pub(super) fn new(
+    pub(crate) fn new(
         pool: &'a Pool,
         request: SpanRequest,
         (stream, may_wait): (Option<&'a Arc<Timeline>>, bool),
@@ -119,9 +119,8 @@ impl<'a> Grower<'a> {
     ) -> Result<SpanRef, Error> {
         let heap = self.pool.heaps.at(index);
         match self.move_and_map(index, &mut mapping) {
-            Ok(pending) => Ok(heap.open_mapped((span, self.request), &mut mapping, pending)),
+            Ok(pending) => Ok(heap.open_mapped((span, self.request), &mapping, pending)),
             Err(error) => {
-                self.drain.discard_unmapped(&mut mapping);
                 self.drain.release_named(heap.abort_mapping(span, mapping));
                 Err(error)
             }
@@ -130,26 +129,34 @@ impl<'a> Grower<'a> {
 
     /// Fills `mapping` with pages that move, and then with new ones. Returns the ticket until which
     /// a stream may be using the former.
-    fn move_and_map(
+    pub(crate) fn move_and_map(
         &mut self,
         heap: usize,
         mapping: &mut PageMapping,
     ) -> Result<Option<Ticket>, Error> {
         let Pool { heaps, backing, .. } = self.pool;
-        let runs =
-            self.take_idle_pages(heap, heaps.bytes_to_move(heap, self.request, mapping.missing()));
-        runs.iter().for_each(|run| mapping.add_moving(run));
+        let mut wanted = heaps.bytes_to_move(heap, self.request, mapping.missing());
+        let mut moves = Vec::new();
+        // A handle cannot be cut, so each gap gets its own.
+        for gap in 0..mapping.gaps.len() {
+            let room = mapping.gaps[gap].len();
+            for run in self.take_idle_pages(heap, wanted.min(room), room) {
+                wanted = wanted.saturating_sub(run.pages.len());
+                moves.push((mapping.keep_for_move(gap, run.pages.len()), run));
+            }
+        }
+        if heap == GROWABLE && moves.is_empty() && mapping.missing() > 0 {
+            self.drain.reclaim(Round::in_trade_for(mapping.missing(), backing.budget()));
+        }
         let filled = self.pressure.get(mapping.missing(), true, |waiter| {
             backing.fill(mapping, waiter).map_err(|error| (error, mapping.missing()))
         });
         if let Err(error) = filled {
-            mapping.cancel_move(backing.page_size());
-            for run in runs {
-                let place = run.place.expect("pages that move have a place");
-                heaps.at(place.heap).restore_pages(place, run);
-            }
+            moves.iter().for_each(|(_, run)| heaps.at(run.place.heap).restore_pages(run.place));
             return Err(error);
         }
+        moves.iter().for_each(|(offset, run)| backing.begin_move(run, mapping, *offset));
+        let runs: Vec<_> = moves.into_iter().map(|(_, run)| run).collect();
         let stream = self.stream.filter(|_| runs.iter().any(|run| run.is_pending));
         let ticket =
             stream.map(|stream| Ticket { timeline: stream.clone(), epoch: stream.epoch_now() });
@@ -168,22 +175,25 @@ impl<'a> Grower<'a> {
         backing.map(mapping).map(|()| ticket)
     }
 
-    /// Takes up to `wanted` bytes of pages from the heaps, the one at `first` first.
-    fn take_idle_pages(&self, first: usize, mut wanted: usize) -> Vec<PageRun> {
+    /// Takes pages from the heaps, the one at `first` first: `wanted` bytes if it can, and at `most` that many.
+    fn take_idle_pages(&self, first: usize, mut wanted: usize, mut most: usize) -> Vec<PageRun> {
         let Pool { heaps, backing, .. } = self.pool;
-        let stream = self.stream.filter(|_| backing.may_move_pending_pages());
+        if wanted == 0 || (backing.keeps_memory && !backing.may_leave_addresses()) {
+            return Vec::new();
+        }
+        let stream = self.stream.filter(|_| backing.may_leave_addresses());
         let stream = stream.map(|stream| &**stream);
         let mut runs = Vec::new();
         for _ in 0..SEARCHES_FOR_PAGES {
             let mut blockers = Vec::new();
-            let others = (0..heaps.iter().count()).filter(|&index| index != first);
+            let others = heaps.indices().filter(|&index| index != first);
             for index in std::iter::once(first).chain(others) {
                 if wanted == 0 {
                     return runs;
                 }
-                let named = heaps.at(index).reclaim(Round::to_move(wanted, stream));
+                let named = heaps.at(index).reclaim(Round::to_move(wanted, most, stream));
                 backing.budget().note(named.error.map_or(Ok(()), Err));
-                wanted -= named.bytes;
+                (wanted, most) = (wanted.saturating_sub(named.bytes), most - named.bytes);
                 blockers.extend(named.blockers);
                 runs.extend(named.releases.into_iter().filter_map(Release::into_pages));
             }

@@ -19,6 +19,7 @@ mod upkeep;
 pub(crate) use claim::Scope;
 pub(crate) use drain::{Depth, Drain};
 pub(crate) use free::drop_block;
+pub(crate) use grow::Grower;
 pub(crate) use observer::{After, Call, Observer};
 pub(crate) use owners::{Blueprint, Pool};
 pub(crate) use request::Request;

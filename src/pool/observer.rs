@@ -18,6 +18,13 @@ pub(crate) enum Call<'a> {
     Freed,
     Stream(&'a Timeline, Event),
     Maintain,
+    /// A call on a growable block, by its name in the log, with the addresses that it has changed.
+    Growable {
+        action: &'static str,
+        address: usize,
+        size: usize,
+        stream: Option<&'a Timeline>,
+    },
 }
 
 /// What a free waits for.

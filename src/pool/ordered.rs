@@ -13,7 +13,6 @@ use crate::error::Error;
 use crate::heaps::{FreedOnStream, Heaps};
 use crate::map::SpanRef;
 use crate::order::{Ticket, Tickets, Timeline};
-use crate::state::Operation;
 
 impl Claim {
     fn address(&self) -> usize {
@@ -114,7 +113,7 @@ impl Claim {
         streams: impl IntoIterator<Item = &'s Arc<Timeline>>,
     ) -> Result<Option<Arc<Pool>>, Error> {
         let pool = self.pool();
-        if pool.state.check(Operation::Drain).is_err() {
+        if pool.state.is_inherited() {
             return Ok(None);
         }
         let admitted = streams.into_iter().try_for_each(|stream| pool.admit(stream));

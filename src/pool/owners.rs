@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use super::observer::{Observer, Observers};
+use super::observer::{Call, Observer, Observers};
 use crate::backing::{Backing, Budget};
 use crate::caches::ThreadCaches;
 use crate::contract::capabilities::Capabilities;
@@ -60,6 +60,10 @@ impl Pool {
     #[inline]
     pub(crate) fn budget(&self) -> &Budget {
         self.backing.budget()
+    }
+
+    pub(crate) fn tell(&self, call: Call<'_>) {
+        self.observers.tell(call);
     }
 
     pub(crate) fn identity(&self) -> Identity {

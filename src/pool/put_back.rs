@@ -10,7 +10,6 @@ use crate::caches::{Aftermath, Freer};
 use crate::error::Error;
 use crate::heaps::{Heaps, Named};
 use crate::map::{BlockRef, SpanRef};
-use crate::state::Operation;
 
 /// What becomes of an error from releasing memory during a free.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -105,7 +104,7 @@ pub(super) fn release_named(
 /// child it stays where it is.
 #[cold]
 pub(super) fn announce_free(pool: &Pool, block: BlockRef) -> bool {
-    let may_free = pool.state.check(Operation::Drain).is_ok();
+    let may_free = !pool.state.is_inherited();
     if may_free {
         pool.observers.tell(Call::Free(block.ptr().addr().get(), None));
     }

@@ -29,7 +29,6 @@ impl LiveBlock<'_> {
         if mapped.is_ok() {
             drain.release_named(heap.end_resize(record, mapping));
         } else {
-            drain.discard_unmapped(&mut mapping);
             drain.release_named(heap.abort_resize(record, mapping));
         }
         mapped.is_ok()

@@ -8,7 +8,7 @@ use super::drain::{Depth, Drain};
 use super::observer::{Call, Observer, Observers};
 use super::owners::{Blueprint, Pool};
 use super::stats::{Holdings, Idle, Stats};
-use crate::backing::{Among, Backing, Budget, Commons, Groups, Member, Sleeper, Source, Usage};
+use crate::backing::{Among, Backing, Budget, Commons, Groups, Member, Source, Usage};
 use crate::caches::{Classes, ThreadCaches};
 use crate::contract::MAX_SIZE;
 use crate::deferred::{DeferredFrees, Reach};
@@ -16,7 +16,7 @@ use crate::error::Error;
 use crate::heaps::{Heaps, Round};
 use crate::map::{Identity, SpanOwner};
 use crate::order::{Event, Listener, Ticket, Timeline};
-use crate::state::{Life, Operation, Setup, State};
+use crate::state::{Life, Setup, State};
 use crate::sync::Mutex;
 use crate::sync::thread::ThreadExit;
 
@@ -37,12 +37,7 @@ impl Pool {
             notes_sizes: budget.settings.requested_sizes,
             is_shared_by_forks: !capabilities.fork_copies(),
         });
-        let sleeper =
-            budget.settings.may_sleep.then(|| Sleeper::new(provider.clone(), &capabilities));
-        let sleeper = sleeper.flatten().map(Arc::new);
-        let capabilities =
-            sleeper.as_ref().map_or(capabilities, |sleeper| sleeper.capabilities.clone());
-        let source = Source { provider, sleeper, capabilities, keeps_memory: plan.keeps_memory };
+        let source = Source { provider, capabilities, keeps_memory: plan.keeps_memory };
         let classes = Classes::new(&plan)?;
         let largest_class = plan.classes.last().map_or(0, |&(block, _)| block);
         let pool = Arc::new_cyclic(|this: &Weak<Self>| {
@@ -71,7 +66,7 @@ impl Pool {
 
     /// Runs `work` on a drain, unless the memory is another process's.
     pub(crate) fn drain(&self, work: impl FnOnce(&mut Drain<'_>)) -> Result<(), Error> {
-        if self.state.check(Operation::Drain).is_err() {
+        if self.state.is_inherited() {
             return Ok(());
         }
         let mut drain = Drain::new(self);
@@ -95,7 +90,7 @@ impl Pool {
     /// Gives the strategy a routine call, if it has had none from here in this second. The fast paths
     /// send a request this way now and then, so memory decays although they never ask the strategy.
     #[inline]
-    pub(super) fn decay(&self) {
+    pub(crate) fn decay(&self) {
         let (start, last) = &self.decay;
         // A model has no time.
         let now = if cfg!(loom) { *start } else { self.budget().settings.now() };
@@ -118,7 +113,7 @@ impl Pool {
 
     /// Blocks until every pending free is complete, and returns the errors of those that fail.
     pub(crate) fn wait_for_pending(&self) -> Vec<Error> {
-        if self.state.check(Operation::Drain).is_err() {
+        if self.state.is_inherited() {
             return Vec::new();
         }
         let mut tickets = self.open_tickets();
@@ -139,7 +134,7 @@ impl Pool {
 
     /// Retires a sub-pool whose last handle has gone. It goes itself once it holds no memory.
     pub(crate) fn end(self: &Arc<Self>) {
-        if self.state.check(Operation::Drain).is_err() {
+        if self.state.is_inherited() {
             // Its drop would call the parent's driver.
             return std::mem::forget(self.clone());
         }
@@ -170,7 +165,7 @@ impl Pool {
 
     /// Brings `pending` up to date for blocks that were freed with fences.
     pub(crate) fn poll_users_fences(&self) {
-        if self.state.check(Operation::Drain).is_ok() {
+        if !self.state.is_inherited() {
             self.deferred.poll_users_fences();
         }
     }

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::backing::{Among, Backing, MANY_PAGES, Member, Waiter};
+use crate::backing::{Among, Backing, MANY_HANDLES, Member, Waiter};
 use crate::error::{Error, ErrorKind};
 use crate::order::Ticket;
 
@@ -115,9 +115,11 @@ impl<'a> Pressure<'a> {
                 return;
             }
             self.waiter.iter().for_each(|waiter| waiter.claim(Among::Device, *missing));
-            let (got, page) = (bytes.saturating_sub(*missing), self.backing.page_size());
-            if got / page >= MANY_PAGES && self.backing.gets_pages_singly() {
-                let ceiling = device.reserved().max(before + got) + page;
+            let got = bytes.saturating_sub(*missing);
+            if let Some(handle) = self.backing.pages.largest_handle()
+                && got / self.backing.page_size() >= MANY_HANDLES
+            {
+                let ceiling = device.reserved().max(before + got) + handle;
                 self.ceiling.replace(Some((ceiling, error.clone())));
             }
         })

@@ -14,7 +14,7 @@ use crate::abilities::share;
 use crate::contract::sharing::Piece;
 use crate::error::{Error, ErrorKind};
 use crate::manager::SubPoolHandle;
-use crate::map::ImportedBlock;
+use crate::map::Spanless;
 use crate::sync::lock_std as lock;
 
 /// Opens exported blocks through the provider of one sub-pool, which is of the exporter's kind.
@@ -167,7 +167,13 @@ impl Connection {
         drop(state);
         let (ptr, size) = (base.map_addr(|base| base.saturating_add(start - first)), end - start);
         let (region, label_set) = ((base, window.len()), pool.labels.as_ptr());
-        pool.backing.map.imports.add(ImportedBlock { base: ptr, size, region, label_set });
+        pool.backing.map.spanless.add(Spanless {
+            base: ptr,
+            size,
+            region,
+            label_set,
+            is_imported: true,
+        });
         Ok(Imported { connection: Some(self), export, window, ptr, size })
     }
 }
@@ -212,7 +218,7 @@ impl Imported {
 
     fn close_on(&self, connection: &Connection) -> Result<(), Error> {
         let (pool, mut state) = (connection.pool.pool(), lock(&connection.state));
-        pool.backing.map.imports.remove(self.ptr.addr().get());
+        pool.backing.map.spanless.remove(self.ptr.addr().get());
         let (base, blocks) =
             state.windows.remove(&self.window).expect("an open block has a window");
         state.windows.extend((blocks > 1).then(|| (self.window.clone(), (base, blocks - 1))));

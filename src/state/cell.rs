@@ -92,6 +92,12 @@ impl State {
         self.has_any(RETIRED)
     }
 
+    /// Whether this is a forked child, and the memory is the parent's.
+    #[inline]
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.has_any(INHERITED)
+    }
+
     pub(crate) fn has_routes(&self) -> bool {
         self.has_any(ROUTED)
     }
@@ -111,7 +117,7 @@ impl State {
     }
 
     fn check_not_inherited(&self, operation: Operation) -> Result<(), Error> {
-        match self.has_any(INHERITED) {
+        match self.is_inherited() {
             true => {
                 Facts { life: Life::Inherited, ..Facts::default() }.verdict(operation).refusal()
             }
@@ -182,7 +188,7 @@ impl Verdict {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        if model_is_failing() || self.state.has_any(INHERITED) {
+        if model_is_failing() || self.state.is_inherited() {
             return;
         }
         let mut facts = self.state.facts.lock();

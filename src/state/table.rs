@@ -51,9 +51,9 @@ pub(super) struct Facts {
 pub(crate) enum Operation {
     /// Handing out memory that the sub-pool has.
     Allocate,
-    /// Getting memory from the provider, or moving pages.
+    /// Getting memory from the provider, or moving pages; also making a growable block, and committing.
     Grow,
-    /// Taking back freed blocks, and releasing idle memory.
+    /// Taking back freed blocks and decommitted ranges, and releasing idle memory.
     Drain,
     /// Sending some of its callers elsewhere.
     Route,

@@ -32,6 +32,7 @@ pub enum Paging {
 pub(super) struct State {
     pub(super) capabilities: Capabilities,
     pub(super) paging: Paging,
+    pub(super) most_pages: usize,
     pub(super) capacity: usize,
     pub(super) addresses: Holes,
     /// By address, with whether each is a range of addresses.
@@ -52,6 +53,7 @@ impl State {
         Self {
             capabilities: capabilities.with_granularity(64 << 10).with_max_align(64 << 10),
             paging: Paging::default(),
+            most_pages: usize::MAX,
             capacity: usize::MAX,
             // No processor can reach these addresses.
             addresses: Holes::new((1 << 63) + id as usize % (1 << 16) * SPACE, SPACE),
@@ -177,11 +179,19 @@ impl State {
         Ok(())
     }
 
-    pub(super) fn map_pages(&mut self, address: usize, pages: &[PageHandle]) -> Result<(), Error> {
-        let size = self.page_size()?;
-        self.require_unmapped(address, pages.len() * size)?;
-        for (index, &page) in pages.iter().enumerate() {
-            let (address, mapped) = (address + index * size, self.pages.get(&page));
+    pub(super) fn size_of(&self, handles: &[PageHandle]) -> Result<usize, Error> {
+        Ok(handles.iter().map(|handle| handle.pages()).sum::<usize>() * self.page_size()?)
+    }
+
+    pub(super) fn map_pages(
+        &mut self,
+        mut address: usize,
+        pages: &[PageHandle],
+    ) -> Result<(), Error> {
+        let page_size = self.page_size()?;
+        self.require_unmapped(address, self.size_of(pages)?)?;
+        for &page in pages {
+            let (size, mapped) = (page.pages() * page_size, self.pages.get(&page));
             let may_map =
                 mapped.is_some_and(|&count| count == 0 || self.paging == Paging::MapsTwice);
             self.require(
@@ -192,6 +202,7 @@ impl State {
             )?;
             self.pages.entry(page).and_modify(|count| *count += 1);
             self.usage.add(address, size, Some(page));
+            address = address.wrapping_add(size);
         }
         Ok(())
     }
@@ -210,8 +221,11 @@ impl State {
         Ok(())
     }
 
-    pub(super) fn create_page(&mut self) -> Result<PageHandle, Error> {
-        let (size, page) = (self.page_size()?, PageHandle::new(unique_id().get()));
+    pub(super) fn create_pages(&mut self, count: usize) -> Result<PageHandle, Error> {
+        let page = PageHandle::new(unique_id().get()).with_pages(count);
+        let (size, is_offered) =
+            (self.size_of(&[page])?, count.is_power_of_two() && count <= self.most_pages);
+        self.require(is_offered, "a size of handle that the device does not offer", 0, size)?;
         self.has_room(size)?;
         self.hold(size);
         self.pages.insert(page, 0);
@@ -219,7 +233,7 @@ impl State {
     }
 
     pub(super) fn destroy_page(&mut self, page: PageHandle) -> Result<(), Error> {
-        let (size, is_loose) = (self.page_size()?, self.pages.get(&page) == Some(&0));
+        let (size, is_loose) = (self.size_of(&[page])?, self.pages.get(&page) == Some(&0));
         self.require(is_loose, "a page was destroyed that is mapped, or does not exist", 0, size)?;
         self.pages.remove(&page);
         self.held -= size;

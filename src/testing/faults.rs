@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use crate::sync::lock_std as lock;
 use crate::{Error, ErrorKind};
@@ -53,6 +54,26 @@ pub struct Call {
     pub address: usize,
     /// The size in bytes, or zero where the call has none.
     pub size: usize,
+    /// About how long CUDA's driver takes for such a call. Adding these up gives a test a
+    /// [clock](crate::Builder::clock).
+    pub cost: Duration,
+}
+
+impl Call {
+    pub(super) fn new(kind: CallKind, address: usize, size: usize) -> Self {
+        // As seen on an H200, where the size matters little.
+        let nanoseconds = match kind {
+            CallKind::Allocate | CallKind::Free => 60_000,
+            CallKind::Map => 40_000,
+            CallKind::Unmap => 25_000,
+            CallKind::Create | CallKind::Export => 15_000,
+            CallKind::Destroy => 15_000 + size as u64 / 2400,
+            CallKind::Reserve | CallKind::Unreserve => 5_000,
+            CallKind::Zero | CallKind::Copy => 5_000 + size as u64 / 50,
+            CallKind::Record | CallKind::Query | CallKind::Wait => 250,
+        };
+        Self { kind, address, size, cost: Duration::from_nanos(nanoseconds) }
+    }
 }
 
 type Interceptor = Arc<dyn Fn(Call) -> Result<(), Error> + Send + Sync>;
@@ -96,15 +117,13 @@ impl Faults {
     /// Makes a call, unless the interceptor refuses it.
     pub(super) fn around<T>(
         &self,
-        kind: CallKind,
-        address: usize,
-        size: usize,
-        call: impl FnOnce() -> Result<T, Error>,
+        call: Call,
+        effect: impl FnOnce() -> Result<T, Error>,
     ) -> Result<T, Error> {
         let interceptor = lock(&self.interceptor).clone();
-        interceptor.map_or(Ok(()), |interceptor| interceptor(Call { kind, address, size }))?;
-        let result = call();
-        let pause = lock(&self.pause).take_if(|pause| pause.0 == kind);
+        interceptor.map_or(Ok(()), |interceptor| interceptor(call))?;
+        let result = effect();
+        let pause = lock(&self.pause).take_if(|pause| pause.0 == call.kind);
         if let Some((_, reach, resumed)) = pause {
             // Either fails only once the pause is dropped, which is what ends it.
             let _ = (reach.send(()), resumed.recv());

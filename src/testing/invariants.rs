@@ -30,13 +30,15 @@ pub fn check_invariants<K: Key, S: Strategy, P: Provider>(manager: &PoolManager<
                 assert!(is_backed, "{block:x?} has no memory behind it");
                 for address in [block.address, block.address + block.size / 2, last(block)] {
                     let found = manager.registry().lookup(without_provenance(address));
-                    let found = found
-                        .map(|found| (found.base().addr().get(), found.size(), found.manager_id()));
-                    assert_eq!(
-                        found,
-                        Some((block.address, block.size, manager.id())),
-                        "lookup of {address:#x}"
-                    );
+                    let is_right = found.as_ref().is_some_and(|found| {
+                        let (base, size) = (found.base().addr().get(), found.size());
+                        found.manager_id() == manager.id()
+                            && match region.is_growable {
+                                true => base == region.extent.address && last(block) - base < size,
+                                false => (base, size) == (block.address, block.size),
+                            }
+                    });
+                    assert!(is_right, "lookup of {address:#x}, in {block:x?}, gives {found:?}");
                 }
                 in_blocks += block.size;
             }

@@ -108,6 +108,12 @@ impl Simulated {
         self.with(|state| state.paging = paging)
     }
 
+    /// Sets how many pages one [handle](PageHandles::most_pages) can have. By default, any number.
+    #[must_use]
+    pub fn with_most_pages(self, pages: usize) -> Self {
+        self.with(|state| state.most_pages = pages.max(1))
+    }
+
     /// Uses `size` bytes at `start`: in a new item of work on `stream`, or else at once.
     ///
     /// It breaks the contract if they have no memory, or if earlier work on that memory, through
@@ -165,8 +171,8 @@ impl Simulated {
         self
     }
 
-    fn page_size(&self) -> Result<usize, Error> {
-        lock(&self.0.state).page_size()
+    fn size_of(&self, handles: &[PageHandle]) -> Result<usize, Error> {
+        lock(&self.0.state).size_of(handles)
     }
 
     fn call<T>(
@@ -176,7 +182,7 @@ impl Simulated {
         size: usize,
         call: impl FnOnce(&mut State) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        self.0.faults.around(kind, address, size, || call(&mut lock(&self.0.state)))
+        self.0.faults.around(Call::new(kind, address, size), || call(&mut lock(&self.0.state)))
     }
 }
 
@@ -302,21 +308,31 @@ unsafe impl PageHandles for Simulated {
         lock(&self.0.state).has_room(bytes)
     }
 
+    fn most_pages(&self) -> usize {
+        lock(&self.0.state).most_pages
+    }
+
     fn create_page(&self) -> Result<PageHandle, Error> {
-        self.count_allocation().call(CallKind::Create, 0, self.page_size()?, State::create_page)
+        self.create_pages(1)
+    }
+
+    fn create_pages(&self, count: usize) -> Result<PageHandle, Error> {
+        let size = self.size_of(&[PageHandle::new(0).with_pages(count)])?;
+        self.count_allocation().call(CallKind::Create, 0, size, |state| state.create_pages(count))
     }
 
     unsafe fn destroy_page(&self, page: PageHandle) -> Result<(), Error> {
-        self.call(CallKind::Destroy, 0, self.page_size()?, |state| state.destroy_page(page))
+        self.call(CallKind::Destroy, 0, self.size_of(&[page])?, |state| state.destroy_page(page))
     }
 
     unsafe fn map_pages(&self, start: NonNull<u8>, pages: &[PageHandle]) -> Result<(), Error> {
-        let (address, size) = (start.addr().get(), pages.len() * self.page_size()?);
-        self.call(CallKind::Map, address, size, |state| state.map_pages(address, pages))
+        let call = Call::new(CallKind::Map, start.addr().get(), self.size_of(pages)?);
+        let call = Call { cost: call.cost * pages.len() as u32, ..call };
+        self.0.faults.around(call, || lock(&self.0.state).map_pages(call.address, pages))
     }
 
     unsafe fn unmap_page(&self, start: NonNull<u8>, page: PageHandle) -> Result<(), Error> {
-        let (address, size) = (start.addr().get(), self.page_size()?);
+        let (address, size) = (start.addr().get(), self.size_of(&[page])?);
         self.call(CallKind::Unmap, address, size, |state| state.unmap(address, size, Some(page)))
     }
 }

@@ -150,7 +150,7 @@ impl SimulatedStream {
 // SAFETY: an item counts as run only once those before it, and all that they wait for, have.
 unsafe impl Stream for SimulatedStream {
     fn record(&self) -> Result<Box<dyn Fence>, Error> {
-        self.queue.gate.faults.around(CallKind::Record, 0, 0, || {
+        self.queue.gate.faults.around(Call::new(CallKind::Record, 0, 0), || {
             self.queue.recorded.fetch_add(1, Relaxed);
             Ok(Box::new(self.submit()) as Box<dyn Fence>)
         })
@@ -159,7 +159,7 @@ unsafe impl Stream for SimulatedStream {
     fn wait_for(&self, fence: &dyn Fence) -> Result<(), Error> {
         let foreign = || Error::new(ErrorKind::Unsupported, "the fence is not a simulated one");
         let fence = fence.downcast_ref::<SimulatedFence>().ok_or_else(foreign)?;
-        self.queue.gate.faults.around(CallKind::Wait, 0, 0, || {
+        self.queue.gate.faults.around(Call::new(CallKind::Wait, 0, 0), || {
             self.queue.waits.fetch_add(1, Relaxed);
             let awaited = &mut lock(&self.queue.tail).1;
             for place in fence.places() {
@@ -180,7 +180,7 @@ unsafe impl Stream for SimulatedStream {
 // SAFETY: as for the stream.
 unsafe impl Fence for SimulatedFence {
     fn is_complete(&self) -> Result<bool, Error> {
-        self.own.0.faults.around(CallKind::Query, 0, 0, || Ok(self.is_done()))
+        self.own.0.faults.around(Call::new(CallKind::Query, 0, 0), || Ok(self.is_done()))
     }
 
     fn wait(&self) -> Result<(), Error> {

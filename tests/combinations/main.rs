@@ -4,6 +4,7 @@
 #![cfg(target_os = "linux")]
 
 mod device;
+mod growable;
 mod operations;
 mod oracle;
 mod world;
@@ -12,13 +13,14 @@ use operations::Op::{self, *};
 use world::{Setup, World};
 
 /// The ways into each state that a sub-pool can be in. Each comes after [`BUSY`].
-const STATES: [&[Op]; 10] = [
+const STATES: [&[Op]; 11] = [
     &[],
+    &[Commit, DecommitOnStream],
     &[RouteThread, NewVector, NewVector],
     &[Capture, AllocateOnStream, FreeOnStream],
     &[AllocatePrivate, AllocateHuge, Checkpoint, FreeNewest],
     &[Export, FreeNewest],
-    &[DropPrivate, Sleep],
+    &[DropPrivate, Commit, Sleep],
     &[DropPrivate, Sleep, Crowd],
     &[AllocatePrivate, SleepPrivate],
     &[AllocatePrivate, FreeNewest, Close],

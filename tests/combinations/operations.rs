@@ -37,6 +37,10 @@ operations![
     FreeOldest,
     FreeNewest,
     FreeOnStream,
+    Commit,
+    CommitOnStream,
+    Decommit,
+    DecommitOnStream,
     Trim,
     Synchronize,
     ReplaceStream,
@@ -83,6 +87,8 @@ impl World {
             Op::FreeOldest => self.free(false, false),
             Op::FreeNewest => self.free(true, false),
             Op::FreeOnStream => self.free(true, true),
+            Op::Commit | Op::CommitOnStream => self.commit(op == Op::CommitOnStream),
+            Op::Decommit | Op::DecommitOnStream => self.decommit(op == Op::DecommitOnStream),
             Op::Trim => self.manager.trim(0),
             Op::Synchronize => self.synchronize(),
             Op::ReplaceStream => self.replace_stream(),
@@ -141,7 +147,7 @@ impl World {
     }
 
     /// Why `home` can serve nothing, if that is so.
-    fn obstacle(&self, home: Home) -> Option<ErrorKind> {
+    pub fn obstacle(&self, home: Home) -> Option<ErrorKind> {
         let closed = self.closed.as_ref().map(|_| ErrorKind::Unsupported);
         closed.or(self.is_asleep(home).then_some(ErrorKind::Asleep))
     }
@@ -262,7 +268,7 @@ impl World {
     }
 
     /// Lets the stream run during `call`.
-    fn while_running<T>(&mut self, call: impl FnOnce(&Self) -> T) -> T {
+    pub fn while_running<T>(&mut self, call: impl FnOnce(&Self) -> T) -> T {
         self.stream.resume();
         let result = call(self);
         self.note_completion();
@@ -312,7 +318,8 @@ impl World {
             .live
             .iter_mut()
             .map(|block| &mut block.home)
-            .chain(self.export.iter_mut().map(|export| &mut export.2));
+            .chain(self.export.iter_mut().map(|export| &mut export.2))
+            .chain(self.grown.iter_mut().map(|grown| &mut grown.home));
         homes.filter(|other| **other == home).for_each(|home| *home = Home::Retired);
     }
 
@@ -416,7 +423,11 @@ impl World {
     fn close(&mut self) -> Result<(), Error> {
         self.closed = self.pool(Home::Key);
         let report = self.while_running(|world| world.manager.clone().close());
-        assert_eq!(report.leaks.len(), self.live.len() + self.spill.lock().unwrap().iter().count());
+        let committed = self.grown.iter().flat_map(|grown| grown.runs()).count();
+        assert_eq!(
+            report.leaks.len(),
+            self.live.len() + committed + self.spill.lock().unwrap().iter().count()
+        );
         let is_excused =
             self.device.failures() > 0 || self.capture.is_some() || self.export.is_some();
         assert!(report.errors.is_empty() || is_excused, "{report}");

@@ -36,6 +36,12 @@ impl World {
                 block.range()
             );
         }
+        if let Some(grown) = &self.grown {
+            assert_eq!(grown.block.committed(), grown.runs().iter().map(Range::len).sum());
+            used += grown.block.committed();
+            // SAFETY: it is awake.
+            assert!(self.is_asleep(grown.home) || unsafe { grown.is_intact() });
+        }
         let stats = self.manager.stats();
         assert_eq!((stats.used, stats.reserved), (used, self.device.held()), "{stats:?}");
         assert!(stats.peak_reserved <= LIMIT);
@@ -111,8 +117,9 @@ impl World {
             true => range.start - SLAB..range.end + SLAB,
             false => range,
         };
-        let held: Vec<_> =
-            live.map(|block| block.range()).chain(exported).chain(pending).map(usable).collect();
+        let committed = self.grown.iter().filter(|grown| !self.is_asleep(grown.home));
+        let held = live.map(|block| block.range()).chain(exported).chain(pending).map(usable);
+        let held: Vec<_> = held.chain(committed.flat_map(|grown| grown.runs())).collect();
 
         let mut pages = BTreeSet::new();
         for region in self.manager.snapshot().iter().flat_map(|pool| &pool.regions) {

@@ -14,6 +14,7 @@ use subpool::{
 };
 
 use crate::device::{Device, PAGE, Paging};
+use crate::growable::Grown;
 use crate::operations::Op;
 
 pub const LIMIT: usize = 48 * PAGE;
@@ -111,6 +112,7 @@ pub struct World {
     pub spill: Arc<Mutex<Option<Block>>>,
 
     pub live: Vec<Live>,
+    pub grown: Option<Grown>,
     /// Freed on a stream and not known to be seen complete, and whether the work has run.
     pub pending: Vec<(Range<usize>, bool)>,
     /// Whether the key's sub-pool, and the private pool, are asleep.
@@ -156,6 +158,7 @@ impl World {
             closed: None,
             spill,
             live: Vec::new(),
+            grown: None,
             pending: Vec::new(),
             asleep: [false; 2],
             private_bytes: 0,
@@ -185,6 +188,7 @@ impl Drop for World {
             println!("{:?} after {:?}", self.setup, self.history);
             // What is left may be too broken to drop.
             std::mem::forget(std::mem::take(&mut self.live));
+            std::mem::forget(self.grown.take());
         }
     }
 }

@@ -10,7 +10,7 @@ static const uintptr_t BASE = (uintptr_t)1 << 60;
 struct properties { unsigned kind, handle_types, location_kind; int device; void *windows; unsigned char compression, rdma; };
 struct access { unsigned location_kind; int device; unsigned flags; };
 
-static struct { int is_mapped; unsigned users; } pages[PAGES];
+static struct { int is_mapped; unsigned users; size_t size; } pages[PAGES];
 static size_t reserved;
 static _Thread_local void *current;
 int stand_in_handles, stand_in_without_rdma, stand_in_calls_until_access_fails;
@@ -23,15 +23,22 @@ int stand_in_users(uintptr_t address) {
 
 int cuMemCreate(uint64_t *memory, size_t size, const struct properties *properties) {
     stand_in_without_rdma += !properties->rdma;
-    *memory = ++stand_in_handles;
-    return size == PAGE ? 0 : INVALID;
+    stand_in_handles++;
+    return (*memory = size) % PAGE ? INVALID : 0;
 }
 
-int cuMemMap(uintptr_t start) { return pages[(start - BASE) / PAGE].is_mapped++ ? INVALID : 0; }
+/* A handle is its size. As in the driver, it is mapped and unmapped only whole. */
+int cuMemMap(uintptr_t start, size_t size, size_t offset, uint64_t memory) {
+    size_t first = (start - BASE) / PAGE;
+    for (size_t page = first; page < first + size / PAGE; page++) if (pages[page].is_mapped++) return INVALID;
+    return (pages[first].size = size) == memory && !offset ? 0 : UNSUPPORTED;
+}
 
-int cuMemUnmap(uintptr_t start) {
-    pages[(start - BASE) / PAGE].users = 0;
-    return pages[(start - BASE) / PAGE].is_mapped-- ? 0 : INVALID;
+int cuMemUnmap(uintptr_t start, size_t size) {
+    size_t first = (start - BASE) / PAGE;
+    if (pages[first].size != size) return INVALID;
+    for (size_t page = first; page < first + size / PAGE; page++) pages[page].is_mapped = pages[page].users = pages[page].size = 0;
+    return 0;
 }
 
 int cuMemSetAccess(uintptr_t start, size_t size, const struct access *list, size_t count) {
@@ -56,6 +63,7 @@ int cuDeviceGetCount(int *count) { return *count = 4, 0; }
 int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, 0; }
 int cuDeviceCanAccessPeer(int *answer, int device, int peer) { return *answer = device != 3 && peer != 3, 0; }
 int cuDeviceTotalMem_v2(size_t *bytes) { return *bytes = (size_t)8 << 30, 0; }
+int cuMemGetInfo_v2(size_t *free, size_t *total) { return *free = *total = (size_t)8 << 30, 0; }
 int cuDeviceGetAttribute(int *value) { return *value = 1, 0; }
 int cuMemGetAllocationGranularity(size_t *bytes) { return *bytes = PAGE, 0; }
 int cuDevicePrimaryCtxRetain(void **context) { return *context = pages, 0; }

@@ -106,3 +106,23 @@ fn peers_can_use_pages_whenever_those_were_mapped() {
     assert_eq!(users_of(second.as_ptr().wrapping_add(4 * MIB)), -1);
     assert_eq!((read("handles"), read("without_rdma"), manager.stats().reserved), (4, 0, 8 * MIB));
 }
+
+#[test]
+fn handles_of_several_sizes_are_mapped_and_unmapped_whole() {
+    if std::env::var_os(MARK).is_none() {
+        return run_on_stand_in("stand_in::handles_of_several_sizes_are_mapped_and_unmapped_whole");
+    }
+    let users_of: extern "C" fn(*mut u8) -> c_int = symbol("users");
+    let provider = Context::primary(0).unwrap().provider(MemoryType::Device);
+    let (manager, size) = (builder(Default::default(), provider).build().unwrap(), 4110 * MIB);
+    write("calls_until_access_fails", 1);
+    assert_eq!(manager.allocate(&0, size, 256).unwrap_err().kind(), ErrorKind::Provider);
+    assert_eq!(read("handles"), 0);
+
+    let block = manager.allocate(&0, size, 256).unwrap();
+    let last = block.as_ptr().wrapping_add(size - 1);
+    assert_eq!((read("handles"), users_of(last)), (256 + 3, 0b111));
+    drop(block);
+    manager.trim(0).unwrap();
+    assert_eq!((read("handles"), users_of(last)), (0, -1));
+}

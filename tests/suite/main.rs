@@ -9,6 +9,8 @@ mod faults;
 #[cfg(all(target_os = "linux", not(miri)))]
 mod forks;
 mod front_door;
+mod growable;
+mod handles;
 mod hostile;
 mod keys;
 mod layers;

@@ -1,10 +1,12 @@
 //! Idle pages that move to where a block needs them.
 
 use std::ptr::NonNull;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
-use subpool::ErrorKind;
 use subpool::strategies::ArenaConfig;
 use subpool::testing::{CallKind, Paging, Simulated, check_invariants};
+use subpool::{Contents, ErrorKind};
 
 use crate::common::*;
 
@@ -163,24 +165,78 @@ fn old_addresses_are_reused() {
     }
 }
 
+/// A manager whose clock is what a driver would take for its calls, and that time so far.
+fn on_the_drivers_time(rig: &Rig) -> (Manager, impl Fn() -> Duration + use<>) {
+    let (spent, started) = (Arc::<Mutex<Duration>>::default(), Instant::now());
+    let (for_device, for_clock) = (spent.clone(), spent.clone());
+    rig.device.intercept(move |call| Ok(*for_device.lock().unwrap() += call.cost));
+    let manager = rig.builder().clock(move || started + *for_clock.lock().unwrap());
+    (manager.build().unwrap(), move || *spent.lock().unwrap())
+}
+
 #[test]
-fn a_job_that_repeats_one_pattern_stops_moving_pages_and_ends_near_plain_best_fit() {
-    let reserved = |pages_move, rounds| {
-        let run = |seed| {
-            let config = ArenaConfig::default().moving_pages(pages_move).into();
-            let (rig, queue) = (Rig { config, ..Rig::virtual_arena() }, Queue::running());
-            let manager = rig.manager();
-            let moved_after = |rounds| {
-                (0..rounds).for_each(|_| churn(&rig, &manager, &queue, seed, 150));
-                manager.stats().pages_moved
-            };
-            assert_eq!(moved_after(rounds), moved_after(20), "seed {seed}");
-            manager.stats().peak_reserved as f64
-        };
-        (0..6).map(run).sum::<f64>()
-    };
-    let ratio = reserved(true, 150) / reserved(false, 0);
-    assert!(ratio < 1.02, "{ratio}");
+fn case_66_a_tight_loop_moves_pages_for_a_bounded_time() {
+    let (rig, queue) = (Rig::virtual_arena(), Queue::running());
+    let (manager, spent) = on_the_drivers_time(&rig);
+    let mut caches = [(); 64].map(|()| queue.allocate(&manager, 16 * KIB).unwrap());
+    for step in 2..=4000 {
+        for cache in &mut caches {
+            let new = queue.allocate(&manager, step * 16 * KIB).unwrap();
+            queue.free(&manager, std::mem::replace(cache, new)).unwrap();
+        }
+    }
+    let stats = manager.stats();
+    assert!(spent() < Duration::from_millis(1500), "{:?} {stats:?}", spent());
+    assert!(stats.peak_reserved < stats.peak_used / 2 * 3, "{stats:?}");
+}
+
+#[test]
+fn with_no_time_left_pages_move_only_at_the_maximum_size() {
+    let (rig, queue) = (Rig::virtual_arena(), Queue::running());
+    let (manager, spent) = on_the_drivers_time(&rig);
+    (0..).take_while(|_| spent() < Duration::from_millis(1200)).for_each(|seed| {
+        churn(&rig, &manager, &queue, seed, 150);
+        manager.trim(0).and_then(|()| Ok(manager.reset_peaks())).unwrap();
+    });
+    let _holes = make_holes(&rig, &manager, 10, None);
+    let moved = manager.stats().pages_moved;
+    manager.set_max_size(20 * PAGE).unwrap();
+    let _block = manager.allocate(&0, 10 * PAGE, 8).unwrap();
+    assert_eq!(manager.stats().pages_moved - moved, 10);
+}
+
+#[test]
+fn a_private_pools_pages_move_by_a_second_mapping_until_it_has_a_checkpoint() {
+    for (paging, has_checkpoint, expected) in [
+        (Paging::MapsTwice, false, (8, 4)),
+        (Paging::MapsTwice, true, (12, 0)),
+        (Paging::MapsOnce, false, (12, 0)),
+    ] {
+        let (rig, queue) = (Rig::paged(paging), Queue::running());
+        let manager = rig.builder().may_sleep(true).build().unwrap();
+        let private = manager.private_pool(&0).unwrap();
+        let route = private.route_thread();
+        let holes = make_holes(&rig, &manager, 4, Some(&queue));
+        let _checkpoint = has_checkpoint.then(|| private.checkpoint());
+        let large = queue.allocate(&manager, 4 * PAGE).unwrap();
+        assert_eq!(pages(&manager), expected);
+
+        // A graph that has the old addresses can be replayed, whatever happens meanwhile.
+        manager.trim(0).unwrap();
+        // SAFETY: nothing is touched before the wake.
+        unsafe { private.sub_pool().sleep(Contents::Keep) }.unwrap();
+        private.sub_pool().wake().unwrap();
+        holes.iter().for_each(|&ptr| rig.device.touch(ptr, PAGE, Some(&queue.stream)).unwrap());
+        let next = queue.allocate(&manager, PAGE).unwrap();
+        assert_eq!(holes.contains(&next), expected.1 == 0);
+
+        let live = manager.snapshot().into_iter().flat_map(|pool| pool.regions);
+        for block in live.flat_map(|region| region.blocks) {
+            free(&manager, large.with_addr(block.address.try_into().unwrap())).unwrap();
+        }
+        drop((route, private));
+        rig.assert_all_returned();
+    }
 }
 
 #[test]

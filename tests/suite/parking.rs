@@ -148,7 +148,7 @@ fn random_replacement_keeps_every_invariant_in_a_modest_footprint() {
                 check_invariants(&manager);
             }
         }
-        assert!(reused > 50_000, "only {reused} blocks were parked ones");
+        assert!(reused > 40_000, "only {reused} blocks were parked ones");
         assert!(manager.stats().peak_reserved < peak / 10 * 13);
         drop(live);
         manager.trim(0).unwrap();

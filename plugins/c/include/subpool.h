@@ -87,6 +87,10 @@ typedef struct subpool_context subpool_context;
 // A block that other processes of the same user can open. They can reach its neighbours too.
 typedef struct subpool_export subpool_export;
 
+// A range of addresses that never moves, and has memory only where it is committed. The shortage
+// callback of a commit must make no call on the same block.
+typedef struct subpool_growable subpool_growable;
+
 // Another process's block.
 typedef struct subpool_import subpool_import;
 
@@ -381,6 +385,33 @@ subpool_status subpool_lookup(const struct subpool_context *context,
                               const void *ptr,
                               struct subpool_info *out);
 
+// Reserves `capacity` bytes of addresses in a pool that has virtual memory, and is not private.
+subpool_status subpool_growable_create(const struct subpool_pool *pool,
+                                       size_t capacity,
+                                       struct subpool_growable **out);
+
+// Gives the block's first byte, and how many bytes are committed. Either output may be null.
+subpool_status subpool_growable_get(const struct subpool_growable *block,
+                                    void **ptr,
+                                    size_t *committed);
+
+// Puts memory behind each 4 KiB that the range touches and that has none, for the later work of `stream`
+// or, if that is null, for anyone. If it fails, nothing has changed.
+subpool_status subpool_growable_commit(const struct subpool_growable *block,
+                                       size_t offset,
+                                       size_t size,
+                                       const struct subpool_stream *stream);
+
+// Gives up the memory of each whole 4 KiB in the range, after the work that is now on `stream`. If that is
+// null, all work on those bytes must be done.
+subpool_status subpool_growable_decommit(const struct subpool_growable *block,
+                                         size_t offset,
+                                         size_t size,
+                                         const struct subpool_stream *stream);
+
+// All work on what is still committed must be done.
+void subpool_growable_destroy(struct subpool_growable *block);
+
 // The key that Unified Runtime would use: host memory has no device, and read-only counts for shared
 // memory only.
 struct subpool_key subpool_usm_key(uint32_t memory_type,
@@ -513,6 +544,7 @@ subpool_status subpool_route_capture(const struct subpool_pool *pool,
 
 void subpool_route_end(struct subpool_route *route);
 
+// From a pool's first checkpoint on, none of its pages moves.
 subpool_status subpool_checkpoint_create(const struct subpool_pool *pool,
                                          struct subpool_checkpoint **out);
 

@@ -6,6 +6,7 @@
 mod arguments;
 mod callbacks;
 mod context;
+mod growable;
 mod key;
 mod manager;
 mod mapping;

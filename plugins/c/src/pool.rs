@@ -17,7 +17,7 @@ use crate::stream::Stream;
 
 /// A handle to a key's sub-pool, or to a private pool.
 pub struct Pool {
-    handle: SubPoolHandle,
+    pub(crate) handle: SubPoolHandle,
     private: Option<PrivatePool>,
     pub(crate) importer: Importer,
 }
@@ -183,6 +183,7 @@ pub extern "C" fn subpool_route_end(route: Option<Box<Route>>) {
     end(route);
 }
 
+/// From a pool's first checkpoint on, none of its pages moves.
 #[unsafe(no_mangle)]
 pub extern "C" fn subpool_checkpoint_create(
     pool: Option<&Pool>,

@@ -478,6 +478,27 @@ static void a_stack_of_64_kib_is_enough(void) {
     CHECK(!pthread_create(&thread, &attributes, first_calls, NULL) && !pthread_join(thread, NULL));
 }
 
+static void growable_blocks(void) {
+    subpool_manager *manager = manager_of((subpool_manager_desc){.max_size = 8 * MIB});
+    subpool_pool *pool;
+    subpool_growable *block;
+    void *ptr;
+    size_t committed;
+    OK(subpool_pool_get(manager, KEY, &pool));
+    OK(subpool_growable_create(pool, 1024 * MIB, &block));
+    OK(subpool_growable_commit(block, 1000 * MIB, 4 * MIB, NULL));
+    CHECK(subpool_growable_commit(block, 0, 6 * MIB, NULL) == SUBPOOL_LIMIT_EXCEEDED);
+    CHECK(subpool_growable_commit(block, 1, SIZE_MAX, NULL) == SUBPOOL_INVALID_SIZE);
+    OK(subpool_growable_get(block, &ptr, &committed));
+    CHECK(committed == 4 * MIB);
+    memset((char *)ptr + 1000 * MIB, 1, committed);
+    OK(subpool_growable_decommit(block, 0, 1024 * MIB, NULL));
+    OK(subpool_growable_commit(block, 0, 6 * MIB, NULL));
+    subpool_growable_destroy(block);
+    subpool_pool_destroy(pool);
+    close_clean(manager);
+}
+
 // An abandoned manager leaks its providers on purpose, so this is the end.
 static void abandon_and_exit(void) {
     static device own = {.capacity = MIB};
@@ -504,6 +525,7 @@ int main(int count, char **arguments) {
     sleep_and_wake();
     streams_and_fences();
     private_pools();
+    growable_blocks();
     sharing();
     subpool_provider_destroy(host);
     subpool_context_destroy(context);

@@ -5,6 +5,7 @@ subpool_torch.enable()  # before any CUDA tensor
 """
 
 from ._enable import enable
+from ._growable import Growable
 from ._pool import Pool
 
-__all__ = ["Pool", "enable"]
+__all__ = ["Growable", "Pool", "enable"]

@@ -1,10 +1,12 @@
 """What subpool offers beyond PyTorch's own memory functions."""
 
 import ctypes
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import torch
 
+from ._growable import Growable
 from ._shim import Shim
 
 _COUNTERS = (
@@ -59,6 +61,16 @@ class Pool:
     def wake(self, only: _Private = None) -> None:
         """Undo `sleep`. If the device has no room it raises, and can be called again."""
         self._shim.call("wake", _id_of(only))
+
+    def growable(
+        self,
+        shape: Sequence[int],
+        *,
+        dtype: torch.dtype = torch.uint8,
+        device: torch.device | str = "cuda",
+    ) -> Growable:
+        """Reserve addresses for a tensor of `shape`, whose rows get memory as they are needed."""
+        return Growable(self._shim, shape, dtype, torch.device(device))
 
     def share_with_cupy(self) -> None:
         """Make CuPy allocate here from now on, so that neither hoards memory from the other."""

@@ -27,7 +27,7 @@ class Shim:
                 "enable() the path of libsubpool_torch.so"
             )
         self.library = found
-        if not hasattr(ctypes.CDLL(str(found), os.RTLD_GLOBAL), "subpool_pool_reuse"):
+        if not hasattr(ctypes.CDLL(str(found), os.RTLD_GLOBAL), "subpool_growable_get"):
             raise RuntimeError(f"subpool: {found} is not this version's library; rebuild it")
         self._functions = ctypes.CDLL(str(compiled))
 
@@ -36,7 +36,9 @@ class Shim:
         function = self._functions[f"subpool_torch_{name}"]
         function.restype = ctypes.c_char_p
         if message := function(*arguments):
-            raise RuntimeError(message.decode(errors="replace"))
+            is_shortage = message.startswith(b"CUDA out of memory")
+            error = torch.OutOfMemoryError if is_shortage else RuntimeError
+            raise error(message.decode(errors="replace"))
 
     def last_settings(self) -> str:
         """What PyTorch's settings for its allocator were last set to."""

@@ -1,7 +1,10 @@
 """What only subpool offers. It enables itself, so it needs a process of its own."""
 
 import ctypes
+import gc
 import os
+import subprocess
+import sys
 import tempfile
 import threading
 from pathlib import Path
@@ -234,3 +237,52 @@ def test_enabling_late_is_refused():
     block(8)
     with pytest.raises(RuntimeError, match="before any CUDA tensor"):
         subpool_torch.enable()
+
+
+def test_a_growable_tensor_keeps_its_address_and_its_rows():
+    allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+    cache = POOL.growable((1 << 16, MIB // 4), dtype=torch.int32)
+    address = cache.tensor.data_ptr()
+    for rows in range(100, 500, 100):
+        cache.commit(0, rows)[-1].copy_(pattern(MIB) + rows)
+    assert torch.cuda.memory_allocated() - allocated == cache.committed_bytes == 400 * MIB
+    assert all(torch.equal(cache.tensor[n - 1].cpu(), pattern(MIB) + n) for n in (100, 400))
+
+    cache.decommit(100, 400)
+    assert range_of(address + 399 * MIB), "a kernel may still be using it"
+    torch.cuda.empty_cache()
+    assert not range_of(address + 399 * MIB)
+    assert torch.cuda.memory_reserved() - reserved == 100 * MIB
+
+    view = cache.tensor[99]
+    del cache
+    gc.collect(), torch.cuda.empty_cache()
+    assert torch.equal(view.cpu(), pattern(MIB) + 100)
+    del view
+    torch.cuda.empty_cache()
+    assert (torch.cuda.memory_allocated(), torch.cuda.memory_reserved()) == (allocated, reserved)
+
+
+def test_a_growable_tensor_takes_part_in_a_shortage_and_refuses_what_is_wrong():
+    cache = POOL.growable((1000, MIB))
+    with room_for(100 * MIB):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            block(100 * MIB)
+        cache.commit(0, 80)
+        with pytest.raises(torch.OutOfMemoryError):
+            cache.commit(0, 200)
+        assert cache.committed_bytes == 80 * MIB
+        cache.decommit(0, 80)
+        block(100 * MIB)
+    with pytest.raises(IndexError):
+        cache.commit(0, 1001)
+    with pytest.raises(ValueError, match="no rows"):
+        POOL.growable((0, 4))
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="captured"):
+        cache.commit(0, 1)
+
+
+@pytest.mark.kernels
+def test_the_example_of_a_growable_cache():
+    example = Path(__file__).parents[3] / "examples" / "growable_cache.py"
+    subprocess.run([sys.executable, example], check=True)

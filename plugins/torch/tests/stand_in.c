@@ -20,7 +20,7 @@ enum { IN_CAPTURE = 900, CAPTURE_RUINED = 901, CAPTURED_EVENT = 907 };
 /* Stalls are numbered from 1. An event waits for those up to `stall`: of its stream or, with none, of its device. */
 struct CUstream_st { int device, stall, is_destroyed, is_ruined; unsigned long long capture; cudaStream_t next; };
 struct CUevent_st { int device, stall, is_captured; cudaStream_t stream; };
-typedef struct { int descriptor, device; atomic_int users; } Page;
+typedef struct { int descriptor, device; atomic_int users; size_t size; } Page;
 typedef struct { unsigned kind; int device; unsigned flags; } Access;
 typedef struct { int process, descriptor; size_t size; } Shared;
 
@@ -95,15 +95,15 @@ static Page *new_page(int descriptor, int owner) {
 
 /* The driver */
 
-int cuMemCreate(Page **page) {
-    if (take(PAGE)) return FULL;
+int cuMemCreate(Page **page, size_t size) {
+    if (take(size)) return FULL;
     *page = new_page(memfd_create("page", MFD_CLOEXEC), device);
-    return ftruncate((*page)->descriptor, PAGE);
+    return ftruncate((*page)->descriptor, (*page)->size = size);
 }
 
 int cuMemRelease(Page *page) {
     if (--page->users) return 0;
-    if (page->device >= 0) held[page->device] -= PAGE;
+    if (page->device >= 0) held[page->device] -= page->size;
     return close(page->descriptor), free(page), 0;
 }
 

@@ -1,4 +1,4 @@
-//! The suite's seeded checks of private pools, sleep, exports and the shortage callback.
+//! The suite's seeded checks of private pools, growable blocks, sleep, exports and the shortage callback.
 
 use std::sync::{Arc, Mutex};
 
@@ -6,6 +6,7 @@ use fastrand::Rng;
 
 use super::subject::{Live, Subject};
 use super::suite::Conformance;
+use crate::placement::PAGE;
 use crate::sync::lock_std as lock;
 use crate::{Contents, ErrorKind, Strategy};
 
@@ -67,6 +68,38 @@ impl<S: Strategy> Conformance<S> {
             first.iter().map(|block| subject.admit(block.ptr, 0, block.size, 1)).collect();
         subject.verify();
         again.into_iter().for_each(|block| subject.free(block));
+        subject.finish();
+    }
+
+    /// Each range that it commits stands in the model as a block.
+    pub(super) fn growable_blocks(&self) {
+        const RANGES: usize = 8;
+        let (subject, random) = (self.subject(|builder| builder), &mut Rng::with_seed(self.seed));
+        let size = (self.live_bytes() / 4 / RANGES).next_multiple_of(PAGE) + PAGE;
+        let mut block = match subject.manager.growable(&0, RANGES * size) {
+            Err(error) if subject.capabilities.virtual_memory().is_none() => {
+                return assert_eq!(error.kind(), ErrorKind::Unsupported);
+            }
+            block => block.expect("addresses can be reserved"),
+        };
+        let mut committed = [None; RANGES];
+        for step in 1..=4 * RANGES {
+            let index = random.usize(..RANGES);
+            let range = index * size..(index + 1) * size;
+            if let Some(live) = committed[index].take() {
+                subject.dismiss(live);
+                block.decommit(range, None).expect("a range can be decommitted");
+            } else {
+                let start = block.as_non_null().map_addr(|base| base.saturating_add(range.start));
+                block.commit(range, None).expect("a range can be committed");
+                committed[index] = Some(subject.enter(start, size, step as u8));
+            }
+            if step % (2 * RANGES) == 0 {
+                self.churn_around(&subject, &Vec::from_iter(committed.into_iter().flatten()));
+            }
+        }
+        committed.into_iter().flatten().for_each(|live| _ = subject.dismiss(live));
+        drop(block);
         subject.finish();
     }
 

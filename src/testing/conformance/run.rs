@@ -30,6 +30,7 @@ impl<S: Strategy> Conformance<S> {
             ("streams under a maximum size", Self::streams_under_a_maximum),
             ("streams that wait for each other", Self::streams_with_device_waits),
             ("private pools", Self::private_pools),
+            ("growable blocks", Self::growable_blocks),
             ("sleep and wake", Self::sleep_and_wake),
             ("the shortage callback", Self::shortage_callback),
             #[cfg(target_os = "linux")]

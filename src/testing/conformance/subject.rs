@@ -67,20 +67,21 @@ impl<S: Strategy> Subject<S> {
             region.contains(bytes.start()) && region.contains(bytes.end()),
             "{what} is not inside its region"
         );
-        assert!(
-            lock(&self.watch).usage.holds(address, found.size()),
-            "{what} has no memory behind it"
-        );
+        self.enter(ptr, found.size(), (address >> 3 ^ size) as u8)
+    }
 
-        let mut live = lock(&self.live);
-        let before = live.range(..=bytes.end()).next_back();
+    /// Adds bytes that have become live to the model, and stamps them.
+    pub(super) fn enter(&self, ptr: NonNull<u8>, size: usize, stamp: u8) -> Live {
+        let (address, mut live) = (ptr.addr().get(), lock(&self.live));
+        let what = format!("the block of {size} bytes at {ptr:p}");
+        assert!(lock(&self.watch).usage.holds(address, size), "{what} has no memory behind it");
+        let before = live.range(..=addresses(ptr, size).end()).next_back();
         assert!(
             before.is_none_or(|(start, size)| start + (size - 1) < address),
             "{what} overlaps a live one"
         );
-        live.insert(address, found.size());
-
-        let block = Live { ptr, size: found.size(), stamp: (address >> 3 ^ size) as u8 };
+        live.insert(address, size);
+        let block = Live { ptr, size, stamp };
         self.stamp(block);
         block
     }

@@ -153,14 +153,24 @@ unsafe impl PageHandles for Watched {
         self.handles().check_room(bytes)
     }
 
+    fn most_pages(&self) -> usize {
+        self.handles().most_pages()
+    }
+
     fn create_page(&self) -> Result<PageHandle, Error> {
-        self.handles().create_page().inspect(|_| lock(&self.watch).gain(self.page_size))
+        self.create_pages(1)
+    }
+
+    fn create_pages(&self, count: usize) -> Result<PageHandle, Error> {
+        self.handles()
+            .create_pages(count)
+            .inspect(|_| lock(&self.watch).gain(count * self.page_size))
     }
 
     unsafe fn destroy_page(&self, page: PageHandle) -> Result<(), Error> {
         // SAFETY: the caller's promise is the inner provider's requirement.
         self.release(
-            |watch| watch.bytes -= self.page_size,
+            |watch| watch.bytes -= page.pages() * self.page_size,
             || unsafe { self.handles().destroy_page(page) },
         )
     }
@@ -168,16 +178,18 @@ unsafe impl PageHandles for Watched {
     unsafe fn map_pages(&self, start: NonNull<u8>, pages: &[PageHandle]) -> Result<(), Error> {
         // SAFETY: as for `destroy_page`.
         unsafe { self.handles().map_pages(start, pages) }?;
-        for (index, &page) in pages.iter().enumerate() {
-            let address = start.addr().get() + index * self.page_size;
-            lock(&self.watch).add(address, self.page_size, Some(page));
+        let mut address = start.addr().get();
+        for &page in pages {
+            lock(&self.watch).add(address, page.pages() * self.page_size, Some(page));
+            address = address.wrapping_add(page.pages() * self.page_size);
         }
         Ok(())
     }
 
     unsafe fn unmap_page(&self, start: NonNull<u8>, page: PageHandle) -> Result<(), Error> {
-        let forget =
-            |watch: &mut Watch| watch.remove(start.addr().get(), self.page_size, Some(page));
+        let forget = |watch: &mut Watch| {
+            watch.remove(start.addr().get(), page.pages() * self.page_size, Some(page))
+        };
         // SAFETY: as for `destroy_page`.
         self.release(forget, || unsafe { self.handles().unmap_page(start, page) })
     }

@@ -26,6 +26,11 @@ fn every_strategy_conforms_on_every_memory_type() {
     for (config, memory_type) in
         MEMORY_TYPES.into_iter().flat_map(|of| strategies().map(|config| (config, of)))
     {
+        // In capture mode with two devices, Intel's driver can abort if one thread allocates host
+        // memory while another frees some. The dg2 rig has one device.
+        if rig::name().is_some_and(|name| name == "pvc") && memory_type != MemoryType::Device {
+            continue;
+        }
         println!("{config:?} on {memory_type:?}");
         Conformance::<AnyStrategy>::new(rig::provider(&context, memory_type))
             .config(config)

@@ -37,6 +37,9 @@ pub struct ReplayArgs {
     /// Where memory comes from; a GPU provider uses its first device
     #[arg(long, value_enum, default_value_t = ProviderChoice::Simulated)]
     pub provider: ProviderChoice,
+    /// Run the log this many times over, as a long job would
+    #[arg(long, value_name = "COUNT", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=10_000))]
+    pub passes: u32,
     #[command(flatten)]
     pub scene: Scene,
     #[command(flatten)]

@@ -11,6 +11,7 @@ use subpool::{DeviceId, Error, MemoryType, Provider, Stream};
 use subpool_log::KeyFacts;
 
 use crate::args::{PagingChoice, ProviderChoice, Scene};
+use crate::clock::Clock;
 
 pub struct Backend<'a> {
     pub scene: &'a Scene,
@@ -66,9 +67,20 @@ impl<'a> Backend<'a> {
         Ok(Self { scene, provider: Some(provider), driver })
     }
 
-    /// The provider for a key.
-    pub fn provider(&self, recorded: &KeyFacts) -> Arc<dyn Provider> {
-        self.provider.clone().unwrap_or_else(|| Arc::new(self.simulate(recorded)))
+    pub fn is_simulated(&self) -> bool {
+        self.provider.is_none()
+    }
+
+    /// The provider for a key. A simulated one charges `clock` for its calls.
+    pub fn provider(&self, recorded: &KeyFacts, clock: &Arc<Clock>) -> Arc<dyn Provider> {
+        self.provider.clone().unwrap_or_else(|| {
+            let (device, clock) = (self.simulate(recorded), clock.clone());
+            device.intercept(move |call| {
+                clock.charge(call.cost);
+                Ok(())
+            });
+            Arc::new(device)
+        })
     }
 
     fn simulate(&self, recorded: &KeyFacts) -> Simulated {
@@ -79,6 +91,7 @@ impl<'a> Backend<'a> {
         if let Some(bytes) = recorded.max_align.filter(|_| scene.granularity.is_none()) {
             device = device.with_max_align(bytes);
         }
+        device = device.with_most_pages(recorded.pages_per_handle.unwrap_or(usize::MAX));
         let page_size =
             scene.page_size.or(recorded.page_size).or(scene.virtual_memory.then_some(2 << 20));
         let paging = match (scene.pages, recorded.page_size.map(|_| recorded.addresses_per_page)) {

@@ -64,7 +64,7 @@ fn section(input: &Input, log: usize, trials: &[Trial], advice: &Advice) -> Mark
             (excess(run, picture))
             div { span.swatch.live {} "live" span.swatch.idle {} "reserved, but not live" }
             h3 { "Bytes over time" }
-            (chart(&picture.samples, input.log.calls, most))
+            (chart(&picture.samples, input.log.calls.max(1), most))
             (map(&picture.regions, most))
         }
     }

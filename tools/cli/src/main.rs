@@ -3,6 +3,7 @@
 mod advice;
 mod args;
 mod backend;
+mod clock;
 mod devices;
 mod html;
 mod memory;
@@ -26,6 +27,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use advice::{Input, Trial};
 use args::{Cli, Command, ProviderChoice, ReplayArgs, Scene, TuneArgs};
 use backend::Backend;
+use replay::Terms;
 use report::Advice;
 use settings::{Candidate, Strategy};
 
@@ -69,8 +71,10 @@ fn replay(args: &ReplayArgs) -> Result<bool> {
     let mut trials: Vec<_> = strategies.iter().map(trial).collect();
     for Input { log, .. } in &inputs {
         for Trial { candidate, runs } in &mut trials {
-            let progress = progress(log.events.len() as u64, candidate.strategy.name());
-            let run = replay::run(log, candidate, &backend, args.output.html.is_some(), &progress);
+            let events = log.events.len() as u64 * u64::from(args.passes);
+            let progress = progress(events, candidate.strategy.name());
+            let terms = Terms { passes: args.passes, draws: args.output.html.is_some() };
+            let run = replay::run(log, candidate, &backend, terms, &progress);
             progress.finish_and_clear();
             let run = run.context(candidate.strategy.name())?;
             if let Some(failure) = &run.error {
@@ -119,7 +123,13 @@ fn tune(args: &TuneArgs) -> Result<bool> {
         for (index, Trial { candidate, runs }) in trials.iter_mut().enumerate() {
             if advice.chosen == Some(index) || index == Strategy::Arena as usize {
                 let draw = |input: &Input| {
-                    replay::run(&input.log, candidate, &backend, true, &ProgressBar::hidden())
+                    replay::run(
+                        &input.log,
+                        candidate,
+                        &backend,
+                        Terms { passes: 1, draws: true },
+                        &ProgressBar::hidden(),
+                    )
                 };
                 *runs = inputs.iter().map(draw).collect::<Result<_>>()?;
             }

@@ -1,16 +1,18 @@
 //! Makes a log's calls, and nothing else that would be timed with them.
 
+use std::collections::HashMap;
 use std::ptr::NonNull;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use subpool::strategies::AnyStrategy;
-use subpool::{Error, ErrorKind, PoolManager, PrivatePool, Provider, SubPool, SubPoolHandle};
-use subpool_log::{After, Event, KeyFacts, Kind, Log, Other};
+use subpool::{
+    Error, ErrorKind, Growable, PoolManager, PrivatePool, Provider, SubPool, SubPoolHandle,
+};
+use subpool_log::{After, Event, Growth, KeyFacts, Kind, Log, Other};
 
 use crate::backend::Backend;
+use crate::clock::{Clock, PACE};
 use crate::settings::Candidate;
 use crate::streams::Streams;
 
@@ -33,8 +35,10 @@ pub struct Player<'a> {
     slots: Vec<Option<NonNull<u8>>>,
     /// What the next free waits for.
     after: &'a [After],
-    /// The log's time, in microseconds.
-    clock: Arc<AtomicU64>,
+    growables: HashMap<u32, Growable>,
+    pub clock: Arc<Clock>,
+    /// The log's time at the start of this pass or, if it has no times, now.
+    origin: Duration,
     /// The peak of the reserved bytes before the program last reset it.
     earlier_peak: usize,
 }
@@ -45,9 +49,9 @@ impl<'a> Player<'a> {
         candidate: &'a Candidate,
         backend: &'a Backend<'a>,
     ) -> Result<Self, Error> {
-        let (next, clock) =
-            (Arc::<Mutex<Option<Blueprint>>>::default(), Arc::<AtomicU64>::default());
-        let (for_mapping, for_manager, started) = (next.clone(), clock.clone(), Instant::now());
+        let next = Arc::<Mutex<Option<Blueprint>>>::default();
+        let clock = Arc::new(Clock::new(backend.is_simulated()));
+        let (for_mapping, for_manager) = (next.clone(), clock.clone());
         let builder = PoolManager::builder(move |_| {
             let next = for_mapping.lock().unwrap_or_else(PoisonError::into_inner).take();
             next.ok_or_else(|| Error::new(ErrorKind::InvalidConfig, "the key is not open"))
@@ -57,10 +61,10 @@ impl<'a> Player<'a> {
         let manager = (candidate.set_up(builder, log))
             .max_size(max_size.unwrap_or(usize::MAX))
             .pending_timeout(Duration::from_secs(if backend.has_driver() { 10 } else { 0 }))
-            .clock(move || started + Duration::from_micros(for_manager.load(Relaxed)))
+            .clock(move || for_manager.now())
             .build()?;
         let (streams, slots) = (Streams::new(backend, log.streams), vec![None; log.slots]);
-        let (addresses, keys) = Default::default();
+        let (addresses, keys, growables, origin) = Default::default();
         let mut player = Self {
             manager,
             streams,
@@ -72,7 +76,9 @@ impl<'a> Player<'a> {
             keys,
             slots,
             after: &[],
+            growables,
             clock,
+            origin,
             earlier_peak: 0,
         };
         // Bad settings are refused here, and not at some line of the log.
@@ -91,6 +97,13 @@ impl<'a> Player<'a> {
         self.manager.stats().peak_reserved.max(self.earlier_peak)
     }
 
+    /// Goes back to the start of the log, after its [ending](Log::ending).
+    pub fn rewind(&mut self) {
+        self.origin = self.origin.saturating_add(self.log.duration.unwrap_or_default());
+        self.clock.set(self.origin);
+        self.streams.rewind();
+    }
+
     pub fn play(&mut self, events: &[Event]) -> Result<(), String> {
         self.addresses.clear();
         for event in events {
@@ -107,6 +120,10 @@ impl<'a> Player<'a> {
         if event.kind == Kind::Other {
             return self.other(&self.log.others[event.slot as usize], event).map(|()| 0);
         }
+        if self.log.duration.is_none() {
+            self.origin += PACE;
+            self.clock.set(self.origin);
+        }
         self.streams.open(event.stream, false)?;
         let ptr = match self.slots[event.slot as usize].take() {
             Some(ptr) => self.free(ptr, event).map(|()| ptr)?,
@@ -121,8 +138,7 @@ impl<'a> Player<'a> {
 
     #[inline]
     fn allocate(&self, event: &Event) -> Result<NonNull<u8>, Error> {
-        let (pool, _) =
-            self.keys[usize::from(event.key)].as_ref().expect("the reader has checked the key");
+        let pool = self.pool(event);
         let align =
             self.backend.scene.align.or(1_usize.checked_shl(event.align.into())).unwrap_or(ALIGN);
         match self.streams.handle(event.stream) {
@@ -210,14 +226,34 @@ impl<'a> Player<'a> {
                 self.earlier_peak = self.peak_reserved();
                 self.manager.reset_peaks();
             }
-            Other::Clock(now) => self.clock.store(now.as_micros() as u64, Relaxed),
+            Other::Clock(now) => self.clock.set(self.origin.saturating_add(now)),
+            Other::Growable(number, growth) => self.grow(number, growth, event)?,
             Other::Refused | Other::After(_) | Other::SetReleaseThreshold | Other::SetMaxSize => {}
         }
         Ok(())
     }
 
+    fn grow(&mut self, number: u32, growth: Growth, event: &Event) -> Result<(), Error> {
+        let (stream, range) =
+            (self.streams.handle(event.stream), |start| start..start + event.size);
+        match (growth, self.growables.get_mut(&number)) {
+            (Growth::Commit(start), Some(block)) => block.commit(range(start), stream),
+            (Growth::Decommit(start), Some(block)) => block.decommit(range(start), stream),
+            (Growth::Reserve, _) => {
+                let block = self.pool(event).growable(event.size)?;
+                Ok(_ = self.growables.insert(number, block))
+            }
+            _ => Ok(_ = self.growables.remove(&number)),
+        }
+    }
+
+    #[inline]
+    fn pool(&self, event: &Event) -> &SubPoolHandle {
+        &self.keys[usize::from(event.key)].as_ref().expect("the reader has checked the key").0
+    }
+
     fn open(&mut self, key: u16, facts: &KeyFacts) -> Result<(), Error> {
-        let blueprint = self.candidate.sub_pool(facts, self.backend.provider(facts));
+        let blueprint = self.candidate.sub_pool(facts, self.backend.provider(facts, &self.clock));
         *self.next.lock().unwrap_or_else(PoisonError::into_inner) = Some(blueprint);
         let private = facts.is_private.then(|| self.manager.private_pool(&key)).transpose()?;
         let handle = private
@@ -236,6 +272,7 @@ impl<'a> Player<'a> {
     /// Frees what the log has left live, and checks that all memory has gone back.
     pub fn finish(mut self) -> Result<(), String> {
         self.streams.catch_up();
+        self.growables.clear();
         // SAFETY: the blocks are ours, and nothing uses them.
         let freed = self.slots.iter().flatten().map(|&ptr| unsafe { self.manager.free(ptr) });
         freed.fold(Ok(()), Result::and).map_err(|error| error.to_string())?;

@@ -6,7 +6,7 @@ use anyhow::Result;
 use indicatif::ProgressBar;
 use serde::Serialize;
 use subpool::{RegionSnapshot, Stats};
-use subpool_log::{Kind, Log, Skipped, SnapshotFacts};
+use subpool_log::{Event, Kind, Log, Skipped, SnapshotFacts};
 
 use crate::backend::Backend;
 use crate::player::Player;
@@ -27,6 +27,10 @@ pub struct Run {
     pub provider_allocations: u64,
     pub provider_calls: u64,
     pub pages_moved: u64,
+    pub passes: u32,
+    /// What a real driver would take for a simulated provider's calls: in all, and in the last pass.
+    pub driver_ms: Option<f64>,
+    pub last_pass_driver_ms: Option<f64>,
     pub ns_per_call: f64,
     pub fences_recorded: usize,
     #[serde(flatten)]
@@ -61,50 +65,90 @@ impl Run {
     }
 }
 
-/// `progress` goes up by the log's number of events.
+#[derive(Clone, Copy)]
+pub struct Terms {
+    pub passes: u32,
+    /// Whether the run is to have a picture, which is of its last pass.
+    pub draws: bool,
+}
+
+/// A replay that is under way.
+struct Replay<'a> {
+    log: &'a Log,
+    player: Player<'a>,
+    shadow: Shadow,
+    calls: usize,
+    elapsed: Duration,
+    progress: &'a ProgressBar,
+}
+
+impl Replay<'_> {
+    /// Plays and checks `events`, and returns how many have succeeded.
+    fn play(&mut self, events: &[Event]) -> (usize, Result<(), String>) {
+        let started = Instant::now();
+        let played = self.player.play(events);
+        self.elapsed += started.elapsed();
+        let events = &events[..self.player.addresses.len()];
+        self.calls += events.iter().filter(|event| event.kind != Kind::Other).count();
+        let checked = self.shadow.follow(events, &self.log.others, &self.player.addresses);
+        (events.len(), checked.and(played))
+    }
+
+    fn pass(&mut self, mut picture: Option<&mut Picture>) -> Result<(), String> {
+        let (log, calls_before, mut done) = (self.log, self.calls, 0);
+        let mut record = self.player.peak_reserved();
+        let stretch = log.events.len().div_ceil(STRETCHES).max(16);
+        let (rise, rest) = log.events.split_at(log.events_to_peak);
+        for events in rise.chunks(stretch).chain(rest.chunks(stretch)) {
+            let (count, result) = self.play(events);
+            done += count;
+            self.progress.inc(count as u64);
+            if let Some(picture) = &mut picture {
+                let (manager, live) = (&self.player.manager, self.shadow.stretch_peak);
+                let (stats, peak) = (manager.stats(), self.player.peak_reserved());
+                // The counters only tell of a peak within the stretch if it is a new record.
+                let reserved = if peak > record { peak } else { stats.reserved.max(live) };
+                record = peak;
+                picture.samples.push(Sample { event: self.calls - calls_before, live, reserved });
+                if done == log.events_to_peak || (result.is_err() && done < log.events_to_peak) {
+                    let regions = manager.snapshot().into_iter().flat_map(|pool| pool.regions);
+                    (picture.regions, picture.stats, picture.live) =
+                        (regions.collect(), stats, self.shadow.live);
+                }
+            }
+            result?;
+        }
+        Ok(())
+    }
+
+    fn rewind(&mut self) -> Result<(), String> {
+        self.play(&self.log.ending).1.map(|()| self.player.rewind())
+    }
+}
+
+/// `progress` goes up by the log's number of events, for each pass.
 pub fn run(
     log: &Log,
     candidate: &Candidate,
     backend: &Backend<'_>,
-    draws: bool,
+    Terms { passes, draws }: Terms,
     progress: &ProgressBar,
 ) -> Result<Run> {
-    let (mut player, mut shadow) = (Player::new(log, candidate, backend)?, Shadow::default());
-    let (mut done, mut calls, mut elapsed, mut error) = (0, 0, Duration::ZERO, None);
-    let (mut picture, mut record) = (draws.then(Picture::default), 0);
-    let stretch = log.events.len().div_ceil(STRETCHES).max(16);
-    let (rise, rest) = log.events.split_at(log.events_to_peak);
-    for events in rise.chunks(stretch).chain(rest.chunks(stretch)) {
-        let started = Instant::now();
-        let played = player.play(events);
-        elapsed += started.elapsed();
-
-        let events = &events[..player.addresses.len()];
-        done += events.len();
-        calls += events.iter().filter(|event| event.kind != Kind::Other).count();
-        let checked = shadow.follow(events, &player.addresses);
-        progress.inc(events.len() as u64);
-        if let Some(picture) = &mut picture {
-            let (stats, peak) = (player.manager.stats(), player.peak_reserved());
-            // The counters only tell of a peak within the stretch if it is a new record.
-            let reserved =
-                if peak > record { peak } else { stats.reserved.max(shadow.stretch_peak) };
-            record = peak;
-            picture.samples.push(Sample { event: calls, live: shadow.stretch_peak, reserved });
-            if done == log.events_to_peak || (played.is_err() && done < log.events_to_peak) {
-                let regions =
-                    player.manager.snapshot().into_iter().flat_map(|sub_pool| sub_pool.regions);
-                (picture.regions, picture.stats, picture.live) =
-                    (regions.collect(), stats, shadow.live);
-            }
+    let (player, shadow) = (Player::new(log, candidate, backend)?, Shadow::default());
+    let clock = player.clock.clone();
+    let mut replay = Replay { log, player, shadow, calls: 0, elapsed: Duration::ZERO, progress };
+    let (mut picture, mut before_last) = (None, Duration::ZERO);
+    let played = (0..passes).try_for_each(|pass| {
+        (picture, before_last) =
+            (draws.then(Picture::default), clock.driver_time().unwrap_or_default());
+        if pass > 0 {
+            replay.rewind()?;
         }
-        error = checked.and(played).err();
-        if error.is_some() {
-            break;
-        }
-    }
-    progress.inc((log.events.len() - done) as u64);
-    let stats = player.manager.stats();
+        replay.pass(picture.as_mut())
+    });
+    let Replay { player, shadow, calls, elapsed, .. } = replay;
+    let (stats, driver_time) = (player.manager.stats(), clock.driver_time());
+    let in_ms = |time: Duration| time.as_micros() as f64 / 1000.0;
     Ok(Run {
         strategy: candidate.strategy,
         events: calls,
@@ -113,11 +157,14 @@ pub fn run(
         provider_allocations: stats.provider_allocations,
         provider_calls: stats.provider_calls,
         pages_moved: stats.pages_moved,
+        passes,
+        driver_ms: driver_time.map(in_ms),
+        last_pass_driver_ms: driver_time.map(|time| in_ms(time - before_last)),
         ns_per_call: (elapsed.as_nanos() as f64 / calls.max(1) as f64 * 10.0).round() / 10.0,
         fences_recorded: player.streams.fences_recorded(),
         skipped: log.skipped,
         snapshot: log.snapshot,
-        error: error.or(player.finish().err()),
+        error: played.err().or(player.finish().err()),
         picture,
     })
 }

@@ -12,12 +12,13 @@ use crate::args::Scene;
 use crate::replay::Run;
 use crate::settings::Strategy;
 
-pub const COLUMNS: [&str; 9] = [
+pub const COLUMNS: [&str; 10] = [
     "strategy",
     "peak reserved",
     "over live",
     "provider allocations",
     "driver calls",
+    "driver ms",
     "pages moved",
     "fences",
     "ns per call",
@@ -92,6 +93,7 @@ pub fn row(
         format!("{:.3}", run.ratio()),
         count(run.provider_allocations as usize),
         count(run.provider_calls as usize),
+        run.driver_ms.map_or("-".into(), |time| count(time.round() as usize)),
         count(run.pages_moved as usize),
         count(run.fences_recorded),
         format!("{:.0}", run.ns_per_call),

@@ -10,7 +10,7 @@ use subpool_log::Other;
 
 use crate::advice::{Input, Trial};
 use crate::backend::Backend;
-use crate::replay;
+use crate::replay::{self, Terms};
 use crate::settings::{Candidate, Settings, Strategy};
 
 const KIB: usize = 1 << 10;
@@ -34,7 +34,15 @@ pub fn search(
         // Each later round tries about thirty.
         progress.set_length(((seen.len() + 30 * (ROUNDS - round)) * events) as u64);
         let attempt = |candidate: Candidate| {
-            let run = |input: &Input| replay::run(&input.log, &candidate, backend, false, progress);
+            let run = |input: &Input| {
+                replay::run(
+                    &input.log,
+                    &candidate,
+                    backend,
+                    Terms { passes: 1, draws: false },
+                    progress,
+                )
+            };
             Ok(Trial { runs: inputs.iter().map(run).collect::<Result<_>>()?, candidate })
         };
         trials.extend(next.into_par_iter().map(attempt).collect::<Result<Vec<_>>>()?);

@@ -60,7 +60,7 @@ pub struct Settings {
     /// By what fraction reserved bytes may exceed the peak of used bytes before pages move
     #[arg(long, value_name = "FRACTION", help_heading = "Arena")]
     pub slack: Option<f64>,
-    /// Memory that has not been needed for this long goes back, by the clock of a log of subpool's own
+    /// Memory that has not been needed for this long goes back, by the log's clock
     #[arg(long, value_name = "SECONDS", value_parser = seconds, help_heading = "Arena")]
     pub decay: Option<Duration>,
     /// Whether freed large blocks are kept whole while use is steady; for buddy too

@@ -1,7 +1,7 @@
 //! The live blocks, kept apart from the pool, to check that no two overlap.
 
 use std::collections::BTreeMap;
-use subpool_log::{Event, Kind};
+use subpool_log::{Event, Growth, Kind, Other};
 
 #[derive(Default)]
 pub struct Shadow {
@@ -13,10 +13,23 @@ pub struct Shadow {
 }
 
 impl Shadow {
-    pub fn follow(&mut self, events: &[Event], addresses: &[usize]) -> Result<(), String> {
+    pub fn follow(
+        &mut self,
+        events: &[Event],
+        others: &[Other],
+        addresses: &[usize],
+    ) -> Result<(), String> {
         self.stretch_peak = self.live;
         for (event, &address) in events.iter().zip(addresses) {
             if event.kind == Kind::Other {
+                match others[event.slot as usize] {
+                    Other::Growable(_, Growth::Commit(_)) => self.live += event.size,
+                    Other::Growable(_, Growth::Decommit(_) | Growth::Unreserve) => {
+                        self.live -= event.size
+                    }
+                    _ => {}
+                }
+                self.stretch_peak = self.stretch_peak.max(self.live);
                 continue;
             }
             if event.kind == Kind::Free {
@@ -50,9 +63,9 @@ mod tests {
     fn the_shadow_notices_an_overlap_of_one_byte() {
         let allocation = |line| Event { size: 100, kind: Kind::Allocate, ..Event::at(line) };
         let events = [allocation(1), allocation(2)];
-        assert_eq!(Shadow::default().follow(&events, &[1000, 1100]), Ok(()));
+        assert_eq!(Shadow::default().follow(&events, &[], &[1000, 1100]), Ok(()));
         for second in [1099, 901] {
-            let error = Shadow::default().follow(&events, &[1000, second]).unwrap_err();
+            let error = Shadow::default().follow(&events, &[], &[1000, second]).unwrap_err();
             assert!(error.starts_with("line 2:") && error.ends_with("from line 1"), "{error}");
         }
     }

@@ -32,6 +32,8 @@ struct Queue {
     /// How many fences the log says there are by the end of the call in progress.
     fenced: AtomicU64,
     completed: Count,
+    /// How many there were when this pass began.
+    origin: AtomicU64,
     /// No fence of it completes unless someone waits for it.
     is_stalled: bool,
     is_eager: bool,
@@ -97,6 +99,7 @@ impl<'a> Streams<'a> {
                 driver: self.backend.queue()?,
                 fenced: AtomicU64::new(0),
                 completed: Count::default(),
+                origin: AtomicU64::new(0),
                 is_stalled: self.backend.scene.stall,
                 is_eager,
                 next: Mutex::default(),
@@ -118,8 +121,21 @@ impl<'a> Streams<'a> {
 
     pub fn advance(&self, index: u32, fenced: u64, completed: u64) {
         if let Some(queue) = self.queue(index).filter(|_| !self.backend.scene.stall) {
-            queue.fenced.store(fenced, Relaxed);
-            queue.completed.fetch_max(completed, Relaxed);
+            let origin = queue.origin.load(Relaxed);
+            queue.fenced.store(origin.saturating_add(fenced), Relaxed);
+            queue.completed.fetch_max(origin.saturating_add(completed), Relaxed);
+        }
+    }
+
+    /// Makes ready for another pass, whose counts of fences start at zero again.
+    pub fn rewind(&mut self) {
+        if !self.backend.scene.stall {
+            self.catch_up();
+        }
+        for slot in &mut self.all {
+            slot.take_if(|(_, handle)| handle.is_none());
+            slot.iter()
+                .for_each(|(queue, _)| queue.origin.store(queue.fenced.load(Relaxed), Relaxed));
         }
     }
 

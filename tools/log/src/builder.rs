@@ -2,10 +2,13 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::events::{Event, Kind, Log, Other};
+use super::clock::Clock;
+use super::events::{Event, Growth, Kind, Log, Other};
+use super::growable::Growables;
 
 #[derive(Default)]
 pub struct Builder {
@@ -16,6 +19,8 @@ pub struct Builder {
     /// How many allocations of no bytes each pointer stands for.
     empty: HashMap<u64, usize>,
     vacant_slots: Vec<u32>,
+    growables: Growables,
+    clock: Clock,
     /// By handle and, for a handle that means another stream on each thread, by thread.
     streams: HashMap<(u64, Option<String>), u32>,
 }
@@ -43,18 +48,40 @@ impl Builder {
                 "{pointer:#x} is allocated again, but its block from {unit} {line} was never freed"
             );
         }
-        self.live_bytes = self
-            .live_bytes
-            .checked_add(event.size)
-            .context("the live blocks add up to more than 64 bits can count")?;
         self.log.events.push(event);
         self.log.calls += 1;
         self.log.slots = self.log.slots.max(self.live.len());
+        self.add_live(event.size)
+    }
+
+    /// Counts the bytes of the latest event.
+    fn add_live(&mut self, bytes: usize) -> Result<()> {
+        self.live_bytes = (self.live_bytes.checked_add(bytes))
+            .context("the live blocks add up to more than 64 bits can count")?;
         if self.live_bytes > self.log.peak_live {
             (self.log.peak_live, self.log.events_to_peak) =
                 (self.live_bytes, self.log.events.len());
         }
         Ok(())
+    }
+
+    /// Adds a row of a growable block.
+    pub fn grow(&mut self, action: &str, pointer: u64, event: Event) -> Result<()> {
+        let (number, growth, size) = self.growables.follow(action, pointer, event.size)?;
+        self.other(Other::Growable(number, growth), Event { size, ..event });
+        match growth {
+            Growth::Reserve => {}
+            Growth::Commit(_) => self.add_live(size)?,
+            Growth::Decommit(_) | Growth::Unreserve => self.live_bytes -= size,
+        }
+        Ok(())
+    }
+
+    /// Notes the time of the row at `line`, ahead of its events.
+    pub fn tick(&mut self, time: Duration, line: usize) {
+        if let Some(now) = self.clock.see(time) {
+            self.other(Other::Clock(now), Event::at(line));
+        }
     }
 
     /// Whether a free, which need not repeat its size, is of a live block. If not, it is counted.
@@ -109,7 +136,18 @@ impl Builder {
                 )
         };
         while self.log.events.pop_if(is_ending).is_some() {}
-        ensure!(self.log.calls > 0, "there is no allocation to replay");
-        Ok(Log { streams: self.streams.len(), ..self.log })
+        ensure!(self.log.peak_live > 0, "there is no allocation to replay");
+        let length = self.log.events.len();
+        let mut live: Vec<_> =
+            self.live.iter().map(|(&pointer, &event)| (event, pointer)).collect();
+        live.sort_unstable_by_key(|&(event, pointer)| (event.line, pointer));
+        self.log
+            .events
+            .extend(live.into_iter().map(|(event, _)| Event { kind: Kind::Free, ..event }));
+        for (number, event) in self.growables.left().collect::<Vec<_>>() {
+            self.other(Other::Growable(number, Growth::Unreserve), event);
+        }
+        let (ending, duration) = (self.log.events.split_off(length), self.clock.duration());
+        Ok(Log { ending, duration, streams: self.streams.len(), ..self.log })
     }
 }

@@ -32,6 +32,8 @@ struct Reader {
     /// How the streams have been spelled.
     spellings: BTreeSet<String>,
     rows: usize,
+    /// Those whose time cannot be read.
+    untimed_rows: usize,
 }
 
 /// A row that allocates or frees.
@@ -54,6 +56,7 @@ pub fn read(rows: Rows<'_>, stream_2: Option<Stream2>) -> Result<Log> {
         on_stream_2: BTreeSet::new(),
         spellings: BTreeSet::new(),
         rows: 0,
+        untimed_rows: 0,
     };
     rows.each(|row| reader.add(row))?;
     reader.finish()
@@ -136,6 +139,10 @@ impl Reader {
         if self.stream_2.is_none() {
             self.guess_stream_2(row);
         }
+        match fields::time(&row.cell(self.time)) {
+            Ok(time) => self.builder.tick(time, row.line),
+            Err(_) => self.untimed_rows += usize::from(!row.cell(self.time).is_empty()),
+        }
         let is_replayed = match action {
             Action::Allocate => pointer != 0 && size != Some(0),
             Action::Free => self.builder.accepts_free(pointer, size),
@@ -183,6 +190,9 @@ impl Reader {
             "this is mostly not an allocation log: {foreign} lines are something else, and {} are calls",
             self.rows
         );
+        let warning =
+            format!("times that are not like 01:02:03.456 are ignored ({})", self.untimed_rows);
+        self.builder.log.warnings.extend((self.untimed_rows > 0).then_some(warning));
         if self.is_unsure && self.on_stream_2.len() > 1 {
             self.builder.log.warnings.push(match self.stream_2 {
                 Some(Stream2::One) => "stream 0x2 is taken as one stream, as in subpool's own logs; if it is CUDA's per-thread default stream, add --stream-2 per-thread".into(),

@@ -7,6 +7,10 @@ use serde::Serialize;
 #[derive(Debug, Default)]
 pub struct Log {
     pub events: Vec<Event>,
+    /// The events that would free whatever the log leaves live.
+    pub ending: Vec<Event>,
+    /// How long it lasts, if it has times.
+    pub duration: Option<Duration>,
     /// What the events of [`Kind::Other`] stand for.
     pub others: Vec<Other>,
     /// How many of the events allocate or free.
@@ -79,6 +83,18 @@ pub enum Other {
     ResetPeaks,
     /// The time since the log began.
     Clock(Duration),
+    /// A call on the growable block with this number.
+    Growable(u32, Growth),
+}
+
+/// The event's size is the block's capacity, the length of the range, or what was still committed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Growth {
+    Reserve,
+    /// These two have the range's offset.
+    Commit(usize),
+    Decommit(usize),
+    Unreserve,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,6 +122,7 @@ pub struct KeyFacts {
     pub max_align: Option<usize>,
     pub page_size: Option<usize>,
     pub addresses_per_page: Option<usize>,
+    pub pages_per_handle: Option<usize>,
     pub smallest_class: Option<usize>,
     pub largest_pooled: Option<usize>,
     pub is_private: bool,

@@ -7,8 +7,10 @@
 
 mod builder;
 mod calls;
+mod clock;
 mod events;
 mod fields;
+mod growable;
 mod header;
 mod lifetimes;
 mod opcodes;
@@ -24,8 +26,8 @@ use anyhow::Result;
 
 pub use calls::Stream2;
 pub use events::{
-    After, Event, KeyFacts, Kind, Log, ManagerFacts, NO_STREAM, Other, Skipped, SnapshotFacts,
-    UNKNOWN_ALIGN,
+    After, Event, Growth, KeyFacts, Kind, Log, ManagerFacts, NO_STREAM, Other, Skipped,
+    SnapshotFacts, UNKNOWN_ALIGN,
 };
 pub use text::{MAX_BYTES, too_large};
 

@@ -1,7 +1,6 @@
 //! Version 2 of our log: what it adds to the rows that allocate and free, and its other rows.
 
 use std::collections::{HashMap, HashSet};
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -9,10 +8,9 @@ use super::builder::Builder;
 use super::calls::Call;
 use super::events::{After, Event, KeyFacts, ManagerFacts, NO_STREAM, Other};
 use super::fields::{self, Action, quoted};
+use super::growable;
 use super::rows::Row;
 
-/// The clock of a replay moves in steps of at least this.
-const TICK: Duration = Duration::from_millis(50);
 /// The rows that have no detail.
 const PLAIN: [(&str, Other); 7] = [
     ("synchronize", Other::Synchronize),
@@ -34,7 +32,6 @@ pub struct Own {
     /// What has been said of each number that is not known as a stream or a fence yet.
     early: HashMap<u64, Other>,
     streams: HashSet<u64>,
-    now: Duration,
     /// Where the events of the latest call start.
     last_call: Option<usize>,
 }
@@ -67,9 +64,8 @@ impl<'a> Detail<'a> {
 impl Own {
     /// Whether this is the action of a row that neither allocates nor frees.
     pub fn knows(action: &str) -> bool {
-        let mut names =
-            ["begin", "open", "close", "progress"].into_iter().chain(PLAIN.map(|(name, _)| name));
-        names.any(|name| name.eq_ignore_ascii_case(action))
+        let names = ["begin", "open", "close", "progress"].into_iter().chain(growable::ACTIONS);
+        names.chain(PLAIN.map(|(name, _)| name)).any(|name| name.eq_ignore_ascii_case(action))
     }
 
     /// Adds such a row. If there is no reader yet, the row is the one that begins a log.
@@ -106,16 +102,7 @@ impl Own {
             may_sleep: detail.is_set("may_sleep")?,
         });
         let (keys, fences, early, streams) = Default::default();
-        Ok(Self {
-            columns,
-            keys,
-            vacant_keys: Vec::new(),
-            fences,
-            early,
-            streams,
-            now: Duration::ZERO,
-            last_call: None,
-        })
+        Ok(Self { columns, keys, vacant_keys: Vec::new(), fences, early, streams, last_call: None })
     }
 
     fn other(&mut self, action: &str, row: &Row<'_>, builder: &mut Builder) -> Result<()> {
@@ -144,6 +131,12 @@ impl Own {
             _ => {
                 event.size = fields::size(&row.cell(row.header.required[2]), row.header.delimiter)?;
                 event.stream = self.stream(stream, row.line, builder);
+                if growable::ACTIONS.contains(&action) {
+                    let pointer = fields::handle("pointer", &row.cell(row.header.required[1]))?;
+                    event.key = if action == "reserve" { self.key(row)? } else { 0 };
+                    self.last_call = None;
+                    return builder.grow(action, pointer, event);
+                }
                 PLAIN
                     .into_iter()
                     .find(|(name, _)| *name == action)
@@ -263,13 +256,8 @@ impl Own {
             .with_context(|| format!("no earlier row opens the key {number}"))
     }
 
-    fn tick(&mut self, row: &Row<'_>, builder: &mut Builder) -> Result<()> {
-        let now = fields::time(&row.cell(self.columns[0]))?;
-        if now >= self.now + TICK {
-            self.now = now;
-            builder.other(Other::Clock(now), Event::at(row.line));
-        }
-        Ok(())
+    fn tick(&self, row: &Row<'_>, builder: &mut Builder) -> Result<()> {
+        fields::time(&row.cell(self.columns[0])).map(|time| builder.tick(time, row.line))
     }
 }
 
@@ -280,6 +268,7 @@ fn key_facts(detail: &Detail<'_>) -> Result<KeyFacts> {
         max_align: detail.number("max_align")?,
         page_size: detail.number("page_size")?,
         addresses_per_page: detail.number("addresses_per_page")?,
+        pages_per_handle: detail.number("pages_per_handle")?,
         smallest_class: detail.number("smallest_class")?,
         largest_pooled: detail.number("largest_pooled")?,
         is_private: detail.is_set("private")?,

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::io::Read;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
@@ -82,6 +83,9 @@ fn event_of((_, size, stream): Block, number: usize, builder: &mut Builder) -> E
 }
 
 fn add(entry: &Node<'_>, number: usize, builder: &mut Builder) -> Result<()> {
+    if let Ok(time) = entry.number("time_us") {
+        builder.tick(Duration::from_micros(time), number);
+    }
     match &*entry.text("action") {
         "oom" => builder.log.skipped.failed_allocations += 1,
         // A trace may have only one of a free's two entries. The first counts.

@@ -8,6 +8,7 @@
 #include <c10/util/env.h>
 
 #include "checkpoint.h"
+#include "growable.h"
 #include "idle.h"
 #include "sharing.h"
 
@@ -132,6 +133,11 @@ public:
 
     void enable(bool is_caching) override { is_caching_ = is_caching; }
     bool isEnabled() const override { return is_caching_; }
+
+    void commit(Growable &block, size_t offset, size_t size) {
+        Request request{size, block.stream, nullptr, false};
+        recover(block.index, request, [&](Device &device) { return block.commit(device, offset, size); });
+    }
 
     // Limits and statistics
 
@@ -423,11 +429,20 @@ private:
     // Tries each way in the order in which PyTorch does.
     void *allocate_cached(c10::DeviceIndex index, const Request &request) {
         if (void *ptr = at(index)->reuse(request)) return ptr;
+        void *ptr = nullptr;
+        recover(index, request, [&](Device &device) {
+            return (ptr = device.allocate(request)) || (ptr = device.borrow(request));
+        });
+        return ptr;
+    }
+
+    // Calls `serve` and, if that finds no memory, waits for the device and calls it again.
+    template <class Serve>
+    void recover(c10::DeviceIndex index, const Request &request, Serve serve) {
         collect_sent_tensors();
         std::optional<Locked> locked(at(index));
         Device &device = **locked;
-        if (void *ptr = device.allocate(request)) return ptr;
-        if (void *ptr = device.borrow(request)) return ptr;
+        if (serve(device)) return;
 
         std::list<Idle> idle;
         for (c10::DeviceIndex rival = 0; rival < count_; rival++) {
@@ -437,7 +452,7 @@ private:
             idle.back().release_dead_pools(DEFAULT_POOL);
         }
         device.books.stats.num_alloc_retries++;
-        if (void *ptr = device.allocate(request)) return ptr;
+        if (serve(device)) return;
         std::string cause = subpool_last_error();
         idle.clear(), locked.reset();
         fail(index, request, cause);

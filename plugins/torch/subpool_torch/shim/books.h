@@ -84,6 +84,15 @@ public:
         return block;
     }
 
+    // Takes note of a growable block's bytes. It is in no snapshot but as segments.
+    void count_committed(size_t before, size_t now) {
+        for (StatArray *array : {&stats.allocated_bytes, &stats.active_bytes, &stats.requested_bytes}) {
+            for (int kind : {ALL, LARGE})
+                now > before ? (*array)[kind].increase(now - before) : (*array)[kind].decrease(before - now);
+        }
+        follow_segments(nullptr);
+    }
+
     // Takes note of what `part` has grown by, for the block at `ptr`.
     void add_growth(void *ptr, const std::shared_ptr<Part> &part, const Stack &stack) {
         subpool_info info{};

@@ -88,7 +88,7 @@ public:
     void free(void *ptr, const Stack &stack) {
         Block &block = books.mark_freed(ptr, stack);
         block.exported.reset();
-        has_cache_ = true;
+        note_cache();
         report(ptr, -int64_t(block.size));
         try {
             if (must_wait_for_capture(block)) after_capture_.push_back(ptr);
@@ -101,6 +101,8 @@ public:
 
     // Whether `empty_cache` might release something. PyTorch's does nothing while allocations go to a private pool.
     bool may_have_cache() { return has_cache_ && !pools.is_routing(); }
+
+    void note_cache() { has_cache_ = true; }
 
     void close_later(std::shared_ptr<subpool_import> imported) { closing_.push_back(std::move(imported)); }
 

@@ -118,6 +118,43 @@ const char *subpool_torch_flush_log() {
     });
 }
 
+// On the current device and stream.
+const char *subpool_torch_growable_begin(size_t capacity, Growable **block, void **ptr) {
+    return attempt([&](Allocator &allocator) {
+        c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
+        Locked device = allocator.at(stream.device_index());
+        refuse_capture(*device);
+        TORCH_CHECK(!device->pools.get(DEFAULT_POOL).is_asleep, "subpool: the pool is asleep; wake it first");
+        *ptr = (*block = new Growable(*device, capacity, stream))->ptr;
+    });
+}
+
+const char *subpool_torch_growable_commit(Growable *block, size_t offset, size_t size) {
+    return attempt([&](Allocator &allocator) {
+        refuse_capture(*allocator.at(block->index));
+        allocator.commit(*block, offset, size);
+    });
+}
+
+const char *subpool_torch_growable_decommit(Growable *block, size_t offset, size_t size) {
+    return attempt([&](Allocator &allocator) {
+        Locked device = allocator.at(block->index);
+        refuse_capture(*device), block->decommit(*device, offset, size);
+    });
+}
+
+const char *subpool_torch_growable_committed(Growable *block, size_t *size) {
+    return attempt([&](Allocator &allocator) { *size = (allocator.at(block->index), block->committed); });
+}
+
+const char *subpool_torch_growable_end(Growable *block) {
+    return attempt([&](Allocator &allocator) {
+        if (is_forked) return;
+        Locked device = allocator.at(block->index);
+        block->end(*device), delete block;
+    });
+}
+
 const char *subpool_torch_sleep(const PoolId *id, bool keeps_contents) {
     return attempt([&](Allocator &allocator) {
         std::list<Idle> all = hand_over(allocator, refuse_capture);

@@ -139,6 +139,10 @@ public:
         Memory memory = pool.source || !is_expandable() ? Memory::PLAIN_REGIONS
                         : pool.is_mem_pool              ? Memory::REGIONS_OF_PAGES
                                                         : Memory::PAGES;
+        return part(pool, stream, memory, opens);
+    }
+
+    std::shared_ptr<Part> part(Pool &pool, cudaStream_t stream, Memory memory, bool opens = true) {
         std::tuple key(stream, thread_of(stream), memory);
         if (auto found = pool.parts.find(key); found != pool.parts.end()) return found->second;
         return opens ? pool.parts.emplace(key, open(pool, stream, memory)).first->second : nullptr;

@@ -1,5 +1,5 @@
-//! Blocks of other processes. They have no spans here, and may share a page, so lookup searches for
-//! them once the table has no answer.
+//! Blocks that have no span: growable ones, and those of other processes. Lookup searches for them once
+//! the table has no answer.
 
 use std::collections::BTreeMap;
 use std::ptr::NonNull;
@@ -10,27 +10,27 @@ use crate::sync::atomic::AtomicBool;
 use crate::sync::atomic::Ordering::{Acquire, Release};
 
 #[derive(Clone, Copy)]
-pub(crate) struct ImportedBlock {
+pub(crate) struct Spanless {
     pub(crate) base: NonNull<u8>,
     pub(crate) size: usize,
     pub(crate) region: (NonNull<u8>, usize),
-    /// That of the sub-pool that opened it, which lives while the block is here.
+    /// That of the sub-pool that made or opened it, which lives while the block is here.
     pub(crate) label_set: NonNull<LabelSet>,
+    pub(crate) is_imported: bool,
 }
 
 // SAFETY: nothing is read through the pointers but the label set, which is `Sync`.
-unsafe impl Send for ImportedBlock {}
+unsafe impl Send for Spanless {}
 
 #[derive(Default)]
-pub(crate) struct Imports {
+pub(crate) struct SpanlessBlocks {
     /// By address, each with how often it is open.
-    blocks: Mutex<BTreeMap<usize, (ImportedBlock, usize)>>,
+    blocks: Mutex<BTreeMap<usize, (Spanless, usize)>>,
     is_used: AtomicBool,
 }
 
-#[cfg_attr(not(target_os = "linux"), allow(dead_code))]
-impl Imports {
-    pub(crate) fn add(&self, block: ImportedBlock) {
+impl SpanlessBlocks {
+    pub(crate) fn add(&self, block: Spanless) {
         self.is_used.store(true, Release);
         self.blocks.lock().entry(block.base.addr().get()).or_insert((block, 0)).1 += 1;
     }
@@ -43,11 +43,7 @@ impl Imports {
         }
     }
 
-    pub(super) fn identify(
-        &self,
-        address: usize,
-        labels: &Labels,
-    ) -> Option<(ImportedBlock, LabelRef)> {
+    pub(super) fn identify(&self, address: usize, labels: &Labels) -> Option<(Spanless, LabelRef)> {
         let blocks = self.is_used.load(Acquire).then(|| self.blocks.lock())?;
         let (start, &(block, _)) = blocks.range(..=address).next_back()?;
         // SAFETY: the label set is one of these labels'.
