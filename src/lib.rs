@@ -107,5 +107,6 @@ mod promises {
 #[cfg(all(doctest, feature = "testing", feature = "level-zero"))]
 #[doc = include_str!("../docs/adapter.md")]
 #[doc = include_str!("../docs/level-zero.md")]
+#[doc = include_str!("../docs/runtimes.md")]
 #[doc = include_str!("../docs/streams.md")]
 mod manual {}

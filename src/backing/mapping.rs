@@ -21,7 +21,7 @@ pub(crate) struct PageMapping {
     new: Ranges,
     /// The parts of those that have no memory yet, the last first.
     missing: Ranges,
-    /// The bytes of the handles that belong in the gaps so far.
+    /// The bytes of the handles that are its own so far: new ones, and those whose heaps have let them go.
     pub(crate) held: usize,
     /// Once it is mapped: the handles that have several pages, and cannot be cut.
     pub(crate) large: Vec<Range<usize>>,
@@ -118,9 +118,8 @@ impl Backing {
     }
 
     /// Makes the pages of `run` belong at `offset` as well, which has been kept for them.
-    pub(crate) fn begin_move(&self, run: &PageRun, mapping: &mut PageMapping, offset: usize) {
+    pub(crate) fn add_address(&self, run: &PageRun, mapping: &PageMapping, offset: usize) {
         self.pages.add_address(run.pages, offset_by(mapping.base, offset));
-        mapping.held += run.pages.len();
     }
 
     /// Makes the pages of a mapping that misses nothing ready for use. Unless the provider maps

@@ -86,7 +86,9 @@ impl Backing {
             }
         }
         let region = match self.may_sleep() {
-            true => self.get_as_pages(request, align, waiter)?,
+            true => self
+                .get_as_pages(request, align, waiter)
+                .map_err(|(error, got)| (error, size.saturating_sub(got)))?,
             false => self.get_whole(request, align, waiter).map_err(all_missing)?,
         };
         self.admit(region).map_err(all_missing)
@@ -114,7 +116,8 @@ impl Backing {
         Ok(ProviderRegion { attachment, ..ProviderRegion::new(base, request, align, false) })
     }
 
-    /// A region that can sleep is pages in a range of addresses of its own.
+    /// A region that can sleep is pages in a range of addresses of its own. A failure says how many bytes it
+    /// had got.
     fn get_as_pages(
         &self,
         request: RegionRequest,
@@ -123,13 +126,13 @@ impl Backing {
     ) -> Result<ProviderRegion, (Error, usize)> {
         let (size, range) = (request.size(), RegionRequest::new(request.size(), self.page_size()));
         let base = self.driver.call(|provider| provider.reserve(range));
-        let region = ProviderRegion::new(base.map_err(|error| (error, size))?, range, align, false);
+        let region = ProviderRegion::new(base.map_err(|error| (error, 0))?, range, align, false);
         let mut mapping = PageMapping::new(region.base, std::iter::once(0..size).collect());
         match self.fill(&mut mapping, waiter).and_then(|()| self.map(&mut mapping)) {
             Ok(()) => Ok(region),
             Err(error) => {
                 self.give_back_new(ProviderRegion { is_virtual: true, ..region }, mapping.held);
-                Err((error, mapping.missing().max(self.page_size())))
+                Err((error, mapping.held))
             }
         }
     }

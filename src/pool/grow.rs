@@ -135,44 +135,54 @@ impl<'a> Grower<'a> {
         mapping: &mut PageMapping,
     ) -> Result<Option<Ticket>, Error> {
         let Pool { heaps, backing, .. } = self.pool;
-        let mut wanted = heaps.bytes_to_move(heap, self.request, mapping.missing());
-        let mut moves = Vec::new();
-        // A handle cannot be cut, so each gap gets its own.
-        for gap in 0..mapping.gaps.len() {
-            let room = mapping.gaps[gap].len();
-            for run in self.take_idle_pages(heap, wanted.min(room), room) {
-                wanted = wanted.saturating_sub(run.pages.len());
-                moves.push((mapping.keep_for_move(gap, run.pages.len()), run));
-            }
-        }
+        let moves = self.plan_moves(heap, mapping);
         if heap == GROWABLE && moves.is_empty() && mapping.missing() > 0 {
             self.drain.reclaim(Round::in_trade_for(mapping.missing(), backing.budget()));
         }
         let filled = self.pressure.get(mapping.missing(), true, |waiter| {
             backing.fill(mapping, waiter).map_err(|error| (error, mapping.missing()))
         });
-        if let Err(error) = filled {
-            moves.iter().for_each(|(_, run)| heaps.at(run.place.heap).restore_pages(run.place));
+        // Pages that can have two addresses keep the old one until nothing can fail any longer.
+        let ready = filled.and_then(|()| {
+            moves.iter().for_each(|(offset, run)| backing.add_address(run, mapping, *offset));
+            if backing.maps_twice() { backing.map(mapping) } else { Ok(()) }
+        });
+        let runs: Vec<_> = moves.into_iter().map(|(_, run)| run).collect();
+        if let Err(error) = ready {
+            runs.iter().for_each(|run| heaps.at(run.place.heap).restore_pages(run.place));
             return Err(error);
         }
-        moves.iter().for_each(|(offset, run)| backing.begin_move(run, mapping, *offset));
-        let runs: Vec<_> = moves.into_iter().map(|(_, run)| run).collect();
         let stream = self.stream.filter(|_| runs.iter().any(|run| run.is_pending));
         let ticket =
             stream.map(|stream| Ticket { timeline: stream.clone(), epoch: stream.epoch_now() });
         let leave = |run: PageRun| {
+            mapping.held += run.pages.len();
             let ticket = ticket.clone().filter(|_| run.is_pending);
             Release::Pages(run, ticket)
         };
+        let mut leaving = Drain::new(self.pool);
         if !runs.is_empty() {
-            let mut leaving = Drain::new(self.pool);
             leaving.release(runs.into_iter().map(leave));
-            // A page that can have only one address cannot come here unless it has left.
-            if !backing.maps_twice() {
-                leaving.finish()?;
+        }
+        if !backing.maps_twice() {
+            leaving.finish().and_then(|()| backing.map(mapping))?;
+        }
+        Ok(ticket)
+    }
+
+    /// Takes the pages that are to move under a span in the heap at `index`, each with its new offset.
+    fn plan_moves(&self, index: usize, mapping: &mut PageMapping) -> Vec<(usize, PageRun)> {
+        let mut wanted = self.pool.heaps.bytes_to_move(index, self.request, mapping.missing());
+        let mut moves = Vec::new();
+        // A handle cannot be cut, so each gap gets its own.
+        for gap in 0..mapping.gaps.len() {
+            let room = mapping.gaps[gap].len();
+            for run in self.take_idle_pages(index, wanted.min(room), room) {
+                wanted = wanted.saturating_sub(run.pages.len());
+                moves.push((mapping.keep_for_move(gap, run.pages.len()), run));
             }
         }
-        backing.map(mapping).map(|()| ticket)
+        moves
     }
 
     /// Takes pages from the heaps, the one at `first` first: `wanted` bytes if it can, and at `most` that many.

@@ -23,9 +23,9 @@ pub struct Stats {
     pub peak_reserved: usize,
     /// All the bytes that have stopped being reserved so far.
     pub released: u64,
-    /// Regions got, and pages or runs of pages.
+    /// Regions got, and page handles or runs of pages.
     pub provider_allocations: u64,
-    /// Regions given back, and pages or runs of pages.
+    /// Regions given back, and page handles or runs of pages.
     pub provider_frees: u64,
     /// Calls into the provider of any kind, failed ones too.
     pub provider_calls: u64,

@@ -23,6 +23,10 @@ impl Decay {
         Self { window, in_use: 0, peak: 0, frees: 0, history: VecDeque::new() }
     }
 
+    pub(super) fn in_use(&self) -> usize {
+        self.in_use
+    }
+
     #[inline]
     pub(super) fn add(&mut self, bytes: usize) {
         self.in_use += bytes;

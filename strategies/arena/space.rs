@@ -99,18 +99,18 @@ impl Space {
         Span::new(extent.region, extent.offset, extent.size)
     }
 
-    /// Where `request` goes if it takes pages that are not mapped: over the largest free extent
-    /// that has addresses after it, or else at a new place.
+    /// Where `request` goes if it takes pages that are not mapped: over the free extent, of the largest
+    /// few, that needs the fewest after it; or else at a new place.
     pub(super) fn extend(&mut self, request: SpanRequest) -> Option<(Id, Span)> {
+        if self.virtual_regions.is_empty() {
+            return None;
+        }
         let (size, extents) = (request.size(), &self.extents);
         let needs = |id: Id| padding(&self.regions, &extents[id], request) + size;
         let with_room = |id: Id| Some((self.unmapped_within(id, needs(id))?, id));
         let free = extents.bins_from(0).into_iter().rev().flat_map(|bin| extents.bin(bin));
-        let extended = match request.is_last_try() {
-            _ if self.virtual_regions.is_empty() => return None,
-            true => free.filter_map(with_room).min(),
-            false => free.take(LOOKS).find_map(with_room),
-        };
+        let looks = if request.is_last_try() { usize::MAX } else { LOOKS };
+        let extended = free.take(looks).filter_map(with_room).min();
         let fresh = || {
             let id = extents.unmapped_from(size).find(|&id| needs(id) <= extents[id].size)?;
             Some(extents[id].before().filter(|&before| extents[before].is_free()).unwrap_or(id))

@@ -15,10 +15,19 @@ const SLAB: usize = 64 << 10;
 const LARGEST_CLASS: usize = 32 << 10;
 const SMALLEST_REGION: usize = 2 << 20;
 
-/// A span's token is its extent's id and these flags: it is in the space for small spans; it is
-/// pages on their way out, and no block.
-const SMALL: usize = 1 << 32;
-const LEAVING: usize = 1 << 33;
+/// A span's token is its extent's id, the index of its space from this bit on, and a flag for pages
+/// that are on their way out, and no block.
+const SPACE_BIT: usize = 32;
+const LEAVING: usize = 1 << 34;
+
+/// Medium spans get a space of their own once holes that have no whole handle come to this part of
+/// the reserved bytes, and to this many pages. Until then they share the large ones' holes, which saves a
+/// real job up to a third of its driver time.
+const STUCK_SHARE: usize = 50;
+const STUCK_PAGES: usize = 8;
+/// They are those below this many pages, or below this part of the reserved bytes: a few handles.
+const MEDIUM_PAGES: usize = 4;
+const MEDIUM_SHARE: usize = 64;
 
 /// Best fit with splitting and merging, after jemalloc.
 ///
@@ -40,10 +49,14 @@ const LEAVING: usize = 1 << 33;
 /// and idle pages go back from the middle of it, or move to where a block needs them.
 #[derive(Debug)]
 pub struct Arena {
-    /// For most spans, and for those that are small beside a page, so that they pin no large holes.
-    spaces: [Space; 2],
-    /// Spans below this size are small.
+    /// For large, medium and small spans. One that lies between larger ones keeps all of each handle
+    /// that it touches, however long after they have gone.
+    spaces: [Space; 3],
+    /// Spans below these sizes are medium, and small.
+    medium: usize,
     small: usize,
+    /// The size of the latest span that no hole had room for.
+    last_miss: usize,
     granularity: usize,
     decay: Decay,
     virtual_memory: bool,
@@ -52,12 +65,13 @@ pub struct Arena {
 impl Arena {
     #[inline(always)]
     fn space(&mut self, flags: usize) -> &mut Space {
-        &mut self.spaces[usize::from(flags & SMALL != 0)]
+        &mut self.spaces[((flags >> SPACE_BIT) & 3).min(2)]
     }
 
     #[inline(always)]
     fn flags_for(&self, request: SpanRequest) -> usize {
-        if request.size() < self.small { SMALL } else { 0 }
+        (usize::from(request.size() < self.medium) + usize::from(request.size() < self.small))
+            << SPACE_BIT
     }
 
     #[inline(always)]
@@ -69,20 +83,30 @@ impl Arena {
     /// Places a span that no hole of its own space has room for.
     #[cold]
     fn after_miss(&mut self, request: SpanRequest, own: usize) -> Placement {
-        let other = own ^ SMALL;
-        let placed = if request.is_last_try()
-            && let Some(placed) = self.space(other).reuse(request)
-        {
-            Some((placed, other))
-        } else {
+        self.last_miss = request.size();
+        let reuse = |flags| Some((self.space(flags).reuse(request)?, flags));
+        let elsewhere =
+            request.is_last_try().then(|| (0..3).map(|index| index << SPACE_BIT).find_map(reuse));
+        let placed = elsewhere.flatten().or_else(|| {
             request.may_grow().then(|| Some((self.space(own).extend(request)?, own))).flatten()
-        };
+        });
         if let Some((placed, flags)) = placed {
             return Placement::Span(self.hand_out(placed, flags));
         }
         let growth =
             Growth::new(request.size()).with_any_size(true).with_virtual(self.virtual_memory);
         Placement::Grow(growth.with_preferred(self.region_size_for(request.size())))
+    }
+
+    /// After a round that has found too few pages to move.
+    fn note_stuck_holes(&mut self, reclaim: &Reclaim<'_>) {
+        let (reserved, page) = (reclaim.reserved(), 2 * self.small);
+        let stuck = (reserved + reclaim.wanted()).saturating_sub(self.decay.in_use());
+        let medium = (MEDIUM_PAGES * page).max(reserved / MEDIUM_SHARE);
+        // It would not help a span that is about as large as those that are in its way.
+        if stuck > (reserved / STUCK_SHARE).max(STUCK_PAGES * page) && self.last_miss > 2 * medium {
+            self.medium = self.medium.max(medium);
+        }
     }
 
     /// A region that spans of `size` would fill, but for a sixteenth that the provider may round up.
@@ -127,7 +151,9 @@ impl Strategy for Arena {
         let pages = provider.virtual_memory().filter(|_| config.virtual_memory);
         let page = pages.map_or(PAGE, VirtualMemory::page_size);
         Self {
-            spaces: [Space::new(page), Space::new(page)],
+            spaces: [(); 3].map(|()| Space::new(page)),
+            medium: page / 2,
+            last_miss: 0,
             small: page / 2,
             granularity: provider.granularity(),
             decay: Decay::new(config.decay),
@@ -174,7 +200,7 @@ impl Strategy for Arena {
             return;
         }
         let excess = |reclaim: &Reclaim<'_>| reclaim.reserved().saturating_sub(target);
-        for (space, flags) in self.spaces.iter_mut().zip([0, SMALL]) {
+        for (index, space) in self.spaces.iter_mut().enumerate() {
             if cause != Cause::Move {
                 // Before growth, no idle region can serve the request: each would add to the peak.
                 space.release_regions(reclaim, |reclaim| {
@@ -187,9 +213,12 @@ impl Strategy for Arena {
             }
             if excess(reclaim) > 0 {
                 space.release_pages(reclaim, cause == Cause::Move, excess, |id| {
-                    id as usize | flags | LEAVING
+                    id as usize | index << SPACE_BIT | LEAVING
                 });
             }
+        }
+        if cause == Cause::Move && reclaim.wanted() > 0 {
+            self.note_stuck_holes(reclaim);
         }
     }
 

@@ -86,7 +86,7 @@ fn random_operations_on_large_handles_lose_nothing() {
         };
         let manager = builder.build().unwrap();
         mix(&rig, &manager, Rng::with_seed(seed));
-        assert!(manager.stats().pages_moved > 0);
+        assert!(manager.stats().pages_moved > 0 || paging == Paging::MapsOnce);
         manager.trim(0).unwrap();
         rig.assert_all_returned();
     }

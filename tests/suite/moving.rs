@@ -160,8 +160,8 @@ fn old_addresses_are_reused() {
             blocks.iter().skip(1).step_by(2).for_each(|&ptr| queue.free(&manager, ptr).unwrap());
         }
         let regions = manager.snapshot().remove(0).regions;
-        assert_eq!(regions.len(), 1);
-        assert!(manager.stats().pages_moved as usize * PAGE > 4 * regions[0].extent.size);
+        let addresses: usize = regions.iter().map(|region| region.extent.size).sum();
+        assert!(manager.stats().pages_moved as usize * PAGE > 2 * addresses, "{addresses}");
     }
 }
 
@@ -236,6 +236,21 @@ fn a_private_pools_pages_move_by_a_second_mapping_until_it_has_a_checkpoint() {
         }
         drop((route, private));
         rig.assert_all_returned();
+    }
+}
+
+#[test]
+fn outputs_that_are_kept_between_large_temporaries_pin_few_pages() {
+    for output in [1150 * KIB, 3 * MIB, 5 * MIB] {
+        let (manager, mut outputs) = (Rig::virtual_arena().manager(), Vec::new());
+        for step in 0..600 {
+            let temporary = || manager.allocate(&0, 8 * MIB + step * 256 * KIB, 8).unwrap();
+            let _before = temporary();
+            outputs.push(manager.allocate(&0, output, 8).unwrap());
+            let _after = temporary();
+        }
+        let stats = manager.stats();
+        assert!(stats.peak_reserved < stats.peak_used / 100 * 103, "{output}: {stats:?}");
     }
 }
 

@@ -50,6 +50,36 @@ fn move_against_trim() {
     });
 }
 
+/// The commit finds its old page still there, or waits until that has gone.
+#[test]
+fn commit_against_trim() {
+    check_long(|| {
+        let (rig, other) = (PagedRig::moving(), Thread::spawn());
+        let mut block = rig.pool.growable(BIG).unwrap();
+        block.commit(0..BIG, None).and_then(|()| block.decommit(0..BIG, None)).unwrap();
+        other.race(|| rig.manager.trim(0).unwrap(), || block.commit(0..BIG, None).unwrap());
+        rig.device.touch(block.as_non_null(), BIG, None).unwrap();
+        drop(block);
+        rig.finish([]);
+    });
+}
+
+/// One trim unmaps the page's old address, and the other its new one. One of them must destroy it.
+#[test]
+fn two_addresses_of_one_page_go_at_once() {
+    check_long(|| {
+        let (rig, queue, other) = (PagedRig::moving(), Queue::new(), Thread::spawn());
+        queue.stall();
+        let [hole, kept] = [(); 2].map(|()| rig.allocate(BIG, Some(&queue)));
+        rig.free(hole, Some(&queue));
+        rig.free(rig.allocate(2 * BIG, Some(&queue)), None);
+        queue.resume();
+        let trim = || rig.manager.trim(0).unwrap();
+        other.race(trim, trim);
+        rig.finish([kept]);
+    });
+}
+
 /// No block is ever found at the page's old address, nor at its new one before it is there.
 #[test]
 fn move_against_lookup() {

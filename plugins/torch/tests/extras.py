@@ -241,7 +241,7 @@ def test_enabling_late_is_refused():
 
 def test_a_growable_tensor_keeps_its_address_and_its_rows():
     allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
-    cache = POOL.growable((1 << 16, MIB // 4), dtype=torch.int32)
+    cache = pool.growable((1 << 16, MIB // 4), dtype=torch.int32)
     address = cache.tensor.data_ptr()
     for rows in range(100, 500, 100):
         cache.commit(0, rows)[-1].copy_(pattern(MIB) + rows)
@@ -264,7 +264,7 @@ def test_a_growable_tensor_keeps_its_address_and_its_rows():
 
 
 def test_a_growable_tensor_takes_part_in_a_shortage_and_refuses_what_is_wrong():
-    cache = POOL.growable((1000, MIB))
+    cache = pool.growable((1000, MIB))
     with room_for(100 * MIB):
         with torch.cuda.stream(torch.cuda.Stream()):
             block(100 * MIB)
@@ -277,7 +277,7 @@ def test_a_growable_tensor_takes_part_in_a_shortage_and_refuses_what_is_wrong():
     with pytest.raises(IndexError):
         cache.commit(0, 1001)
     with pytest.raises(ValueError, match="no rows"):
-        POOL.growable((0, 4))
+        pool.growable((0, 4))
     with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="captured"):
         cache.commit(0, 1)
 

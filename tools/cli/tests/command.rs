@@ -64,6 +64,36 @@ fn arena_is_leaner_with_virtual_memory() {
 }
 
 #[test]
+fn case_67_a_long_job_keeps_its_footprint() {
+    for (name, ..) in LOGS {
+        let [first, last] = ["1", "60"]
+            .map(|passes| footprint(&arena(name, &["--virtual", "--streams", "--passes", passes])));
+        assert!(first <= 1.03 && last <= 1.05 && last - first <= 0.03, "{name}: {first}, {last}");
+    }
+}
+
+/// Each step frees a block, and asks for a larger one. The rows are `pause` microseconds apart.
+fn concatenation(pause: usize) -> String {
+    let calls = (0..16_000).flat_map(|step| {
+        [format!("allocate,{},{}", step + 65, (step / 64 + 1) << 20), format!("free,{},", step + 1)]
+    });
+    let row =
+        |(call, index): (String, usize)| format!("{:.6},{call}\n", (index * pause) as f64 / 1e6);
+    format!("Time,Action,Pointer,Size\n{}", calls.zip(0..).map(row).collect::<String>())
+}
+
+#[test]
+fn moves_take_their_share_of_the_logs_own_time() {
+    let run = |pause| {
+        let flags = ["--virtual", "--streams", "--strategy=arena", "--json"];
+        replay(concatenation(pause), &flags).succeeded().json()[0]["driver_ms"].as_f64().unwrap()
+    };
+    let [tight, paced, stated] = [1, 200, 0].map(run);
+    assert!(tight < 1300.0 && tight + 100.0 < paced && paced < tight + 300.0, "{tight} {paced}");
+    assert!((paced - stated).abs() < 50.0 && run(200) == paced, "{paced} {stated}");
+}
+
+#[test]
 fn every_log_completes_within_a_twentieth_over_its_live_bytes() {
     for (name, peak_live, _) in LOGS {
         assert!(

@@ -158,3 +158,31 @@ fn a_log_that_cannot_be_followed_is_refused() {
     common::replay(OWN.replace("0,8,", "0,9,"), &[]).refused("line 4: the alignment 9");
     common::replay(OWN.repeat(2), &[]).refused("line 10: another manager's log begins here");
 }
+
+#[test]
+fn a_growable_block_is_replayed() {
+    let (file, stream) = (tempfile::NamedTempFile::new().unwrap(), SimulatedStream::new());
+    let mapping = |_: &u8| Ok(SubPool::new(Simulated::new().with_virtual_memory(2 << 20)));
+    let manager = PoolManager::<_, AnyStrategy, _>::builder(mapping).log(file.reopen().unwrap());
+    let (manager, stream) = (manager.build().unwrap(), StreamHandle::register(stream));
+    drop(manager.allocate(&0, 100 << 20, 8).unwrap());
+    let mut block = manager.growable(&0, 1 << 40).unwrap();
+    for step in 1..=8 {
+        block.commit(0..step << 27, Some(&stream)).unwrap();
+        block.decommit(1 << 20..step << 26, Some(&stream)).unwrap();
+    }
+    let stats = manager.stats();
+    manager.flush_log().unwrap();
+    let log = std::fs::read_to_string(file.path()).unwrap();
+    let replay = |log: &str, passes| {
+        common::replay(log, &["--strategy=arena", "--streams", "--json", "--passes", passes])
+    };
+    let run = replay(&log, "1").succeeded().json().remove(0);
+    assert_eq!(
+        (&run["peak_live"], &run["peak_reserved"]),
+        (&(1 << 30).into(), &stats.peak_reserved.into())
+    );
+    assert_eq!(run["provider_calls"], stats.provider_calls);
+    assert_eq!(replay(&log, "3").succeeded().json()[0]["peak_live"], 1 << 30);
+    replay(&log.replace(",reserve,", ",commit,"), "1").refused("no earlier row reserves");
+}
