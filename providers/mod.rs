@@ -3,10 +3,12 @@
 mod buffer;
 #[cfg(feature = "cuda")]
 pub mod cuda;
+mod free_memory;
 #[cfg(unix)]
 mod host;
 #[cfg(feature = "level-zero")]
 pub mod level_zero;
+pub mod numa;
 mod pointerless;
 mod residency;
 

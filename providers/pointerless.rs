@@ -31,6 +31,11 @@ pub trait RegionFactory: Send + Sync + 'static {
 
     /// Destroys a region of `size` bytes that has no blocks. After a failure it is offered again.
     fn destroy(&self, region: &Self::Region, size: usize) -> Result<(), Error>;
+
+    /// As [`Provider::free_memory`].
+    fn free_memory(&self) -> Option<usize> {
+        None
+    }
 }
 
 /// A provider of memory that is a handle and an offset, as in Vulkan, Direct3D and OpenCL's buffers.
@@ -115,6 +120,10 @@ unsafe impl<F: RegionFactory> Provider for Pointerless<F> {
 
     fn attachment(&self, base: NonNull<u8>, _: RegionRequest) -> Option<Attachment> {
         self.region(base).map(|region| region as _)
+    }
+
+    fn free_memory(&self) -> Option<usize> {
+        self.factory.free_memory()
     }
 }
 

@@ -50,6 +50,6 @@ have_torch_headers() {
     local folder=$target/torch-$1
     [[ -e $folder/.complete ]] && return
     python3 -m pip download --quiet --disable-pip-version-check --no-deps --dest "$folder" "torch==$1" &&
-        unzip -q -o "$folder"/*.whl 'torch/include/c10/*' 'torch/include/torch/headeronly/*' -d "$folder" &&
+        unzip -q -o "$folder"/*.whl 'torch/include/c10/*' 'torch/include/torch/headeronly/*' 'torch/include/ATen/core/CachingHostAllocator.h' -d "$folder" &&
         rm "$folder"/*.whl && touch "$folder/.complete"
 }

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use super::device::Device;
 use super::driver::{self, Driver, Handle, output};
 use super::peers::Peers;
+use crate::providers::numa::Node;
 use crate::sync::lock_std as lock;
 use crate::{DeviceId, Error, ErrorKind};
 
@@ -109,6 +110,11 @@ impl Context {
     /// The device's memory, in bytes.
     pub fn total_memory(&self) -> usize {
         self.0.device.total_memory
+    }
+
+    /// A preference for the host's node that is nearest to the device, if the driver names one.
+    pub fn nearest_node(&self) -> Node {
+        self.0.device.nearest_node
     }
 
     /// The `CUcontext`.

@@ -17,19 +17,26 @@ pub(super) const ERROR_NOT_READY: Code = 600;
 const ERROR_CAPTURED_EVENT: Code = 907;
 
 pub(super) const ATTRIBUTE_CONCURRENT_MANAGED_ACCESS: c_uint = 89;
+pub(super) const ATTRIBUTE_REGISTERED_AT_HOST_ADDRESS: c_uint = 91;
+pub(super) const ATTRIBUTE_HOST_REGISTER: c_uint = 99;
 pub(super) const ATTRIBUTE_VIRTUAL_MEMORY: c_uint = 102;
 pub(super) const ATTRIBUTE_POSIX_DESCRIPTORS: c_uint = 103;
 pub(super) const ATTRIBUTE_RDMA_WITH_VIRTUAL_MEMORY: c_uint = 110;
+pub(super) const ATTRIBUTE_NEAREST_NODE: c_uint = 134;
+pub(super) const ATTRIBUTE_HOST_PAGES: c_uint = 141;
 pub(super) const CAPTURE_MODE_RELAXED: c_uint = 2;
 pub(super) const HANDLE_POSIX_DESCRIPTOR: c_uint = 1;
 pub(super) const EVENT_DISABLE_TIMING: c_uint = 2;
 pub(super) const STREAM_NON_BLOCKING: c_uint = 1;
 pub(super) const HOST_ALLOC_PORTABLE: c_uint = 1;
+pub(super) const HOST_REGISTER_PORTABLE: c_uint = 1;
+pub(super) const HOST_REGISTER_DEVICE_MAP: c_uint = 2;
 pub(super) const ATTACH_GLOBAL: c_uint = 1;
 pub(super) const GRANULARITY_MINIMUM: c_uint = 0;
 pub(super) const IPC_LAZY_PEER_ACCESS: c_uint = 1;
 const ALLOCATION_PINNED: c_uint = 1;
 const LOCATION_DEVICE: c_uint = 1;
+const LOCATION_HOST_NODE: c_uint = 3;
 const ACCESS_READ_WRITE: c_uint = 3;
 
 /// A context, stream or event.
@@ -93,6 +100,17 @@ impl AllocationProperties {
             reserved: [0; 6],
         }
     }
+
+    /// For the host's memory on a NUMA node.
+    pub(super) fn on_node(node: u32) -> Self {
+        Self { location: Location::of_node(node), ..Self::on(0, false, false) }
+    }
+}
+
+impl Location {
+    fn of_node(node: u32) -> Self {
+        Self { kind: LOCATION_HOST_NODE, id: node as c_int }
+    }
 }
 
 impl Access {
@@ -100,6 +118,11 @@ impl Access {
     pub(super) fn new(device: c_int, is_allowed: bool) -> Self {
         let flags = if is_allowed { ACCESS_READ_WRITE } else { 0 };
         Self { location: Location { kind: LOCATION_DEVICE, id: device }, flags }
+    }
+
+    /// Lets the CPU read and write the host's memory on `node`.
+    pub(super) fn for_cpu(node: u32) -> Self {
+        Self { location: Location::of_node(node), flags: ACCESS_READ_WRITE }
     }
 }
 
@@ -156,6 +179,8 @@ functions! {
     cuMemFree_v2(base: *mut u8);
     cuMemHostAlloc(base: *mut *mut u8, size: usize, flags: c_uint);
     cuMemFreeHost(base: *mut u8);
+    cuMemHostRegister_v2(start: *mut u8, size: usize, flags: c_uint);
+    cuMemHostUnregister(start: *mut u8);
     cuMemsetD8Async(start: *mut u8, byte: u8, size: usize, stream: Handle);
     cuMemGetAllocationGranularity(bytes: *mut usize, properties: *const AllocationProperties, option: c_uint);
     cuMemAddressReserve(base: *mut *mut u8, size: usize, align: usize, hint: *mut u8, flags: u64);
@@ -331,6 +356,19 @@ mod tests {
             (EVENT_DISABLE_TIMING, CUevent_flags::CU_EVENT_DISABLE_TIMING as u32),
             (STREAM_NON_BLOCKING, CUstream_flags::CU_STREAM_NON_BLOCKING as u32),
             (HOST_ALLOC_PORTABLE, CU_MEMHOSTALLOC_PORTABLE),
+            (HOST_REGISTER_PORTABLE, CU_MEMHOSTREGISTER_PORTABLE),
+            (HOST_REGISTER_DEVICE_MAP, CU_MEMHOSTREGISTER_DEVICEMAP),
+            (ATTRIBUTE_HOST_REGISTER, CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED as u32),
+            (
+                ATTRIBUTE_REGISTERED_AT_HOST_ADDRESS,
+                CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM as u32,
+            ),
+            (ATTRIBUTE_NEAREST_NODE, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID as u32),
+            (
+                ATTRIBUTE_HOST_PAGES,
+                CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED as u32,
+            ),
+            (LOCATION_HOST_NODE, CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST_NUMA as u32),
             (ATTACH_GLOBAL, CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32),
             (
                 GRANULARITY_MINIMUM,

@@ -27,6 +27,8 @@ mod pages;
 mod peers;
 mod provider;
 #[cfg(target_os = "linux")]
+mod registered;
+#[cfg(target_os = "linux")]
 mod sharing;
 mod stream;
 

@@ -78,7 +78,12 @@ impl Peers {
     }
 }
 
-fn set_access(driver: &Driver, start: usize, size: usize, access: &[Access]) -> Result<(), Error> {
+pub(super) fn set_access(
+    driver: &Driver,
+    start: usize,
+    size: usize,
+    access: &[Access],
+) -> Result<(), Error> {
     // SAFETY: the driver only reads the list, and refuses addresses that are not mapped.
     unsafe {
         driver.cuMemSetAccess(without_provenance_mut(start), size, access.as_ptr(), access.len())

@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 
 use super::context::Shared;
 use super::driver::{Driver, HANDLE_POSIX_DESCRIPTOR, IPC_LAZY_PEER_ACCESS, IpcHandle, output};
+use super::pages::Location;
 use super::provider::{Cuda, non_null};
 use crate::sharing::{Piece, Sharing};
 use crate::sync::lock_std as lock;
@@ -74,7 +75,8 @@ impl Shared {
             self.import_page(&piece).map(|page| pages.push((page, piece.addresses.len())))
         });
         // SAFETY: the caller's promise.
-        let mapped = imported.and_then(|()| unsafe { self.map(start, pages.iter().copied()) });
+        let mapped = imported
+            .and_then(|()| unsafe { self.map(start, pages.iter().copied(), &Location::Device) });
         // SAFETY: the handles are ours. Memory that is mapped lasts until it is unmapped.
         pages.iter().map(|&(page, _)| unsafe { self.release(page) }).fold(mapped, Result::and)
     }

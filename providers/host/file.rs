@@ -9,8 +9,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use libc::{MAP_FAILED, MAP_FIXED, MAP_SHARED, PROT_NONE, PROT_READ, PROT_WRITE};
 
-use super::system::{failure, last_error, leave_headroom, mmap};
+use super::system::{failure, last_error, leave_addresses, mmap};
 use crate::holes::Holes;
+use crate::providers::numa::Node;
 use crate::sync::lock_std as lock;
 use crate::sync::process::Maker;
 use crate::{Error, ErrorKind, PageHandle, PageHandles};
@@ -19,6 +20,7 @@ use crate::{Error, ErrorKind, PageHandle, PageHandles};
 #[derive(Clone, Debug)]
 pub(super) struct MemoryFile {
     page_size: usize,
+    node: Node,
     state: Arc<Mutex<State>>,
 }
 
@@ -36,7 +38,25 @@ impl MemoryFile {
     pub(super) fn new(page_size: usize) -> Self {
         let holes = Holes::new(0, 1 << 62);
         let state = State { file: None, len: 0, holes, places: BTreeMap::new() };
-        Self { page_size, state: Arc::new(Mutex::new(state)) }
+        Self { page_size, node: Node::Any, state: Arc::new(Mutex::new(state)) }
+    }
+
+    pub(super) fn with_node(self, node: Node) -> Self {
+        Self { node, ..self }
+    }
+
+    /// Maps bytes of the file at `start`. A failure leaves the addresses reserved.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns the addresses, and nothing uses them.
+    unsafe fn map(&self, start: NonNull<u8>, size: usize, offset: u64) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            map_file(start.as_ptr(), size, self.descriptor()?, offset)?;
+            let undo = |_: &Error| _ = mmap(start.as_ptr(), size, PROT_NONE, MAP_FIXED);
+            self.node.bind(start, size).inspect_err(undo)
+        }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -81,9 +101,9 @@ impl MemoryFile {
     ///
     /// The caller owns the addresses, and nothing uses them.
     pub(super) unsafe fn attach(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
-        let (file, offset) = (self.descriptor()?, self.take(size)?);
+        let offset = self.take(size)?;
         // SAFETY: the caller's promise.
-        unsafe { map_file(start.as_ptr(), size, file, offset as u64) }
+        unsafe { self.map(start, size, offset as u64) }
             .inspect_err(|_| self.state().holes.put(offset, size))?;
         self.state().places.insert(start.addr().get(), (size, offset));
         Ok(())
@@ -200,7 +220,7 @@ unsafe impl PageHandles for MemoryFile {
 
     fn create_pages(&self, count: usize) -> Result<PageHandle, Error> {
         let size = count.saturating_mul(self.page_size);
-        leave_headroom(size)?;
+        leave_addresses(size)?;
         self.take(size).map(|offset| PageHandle::new(offset as u64).with_pages(count))
     }
 
@@ -209,12 +229,12 @@ unsafe impl PageHandles for MemoryFile {
     }
 
     unsafe fn map_pages(&self, start: NonNull<u8>, pages: &[PageHandle]) -> Result<(), Error> {
-        let (file, mut done) = (self.descriptor()?, 0);
+        let mut done = 0;
         for run in pages.chunk_by(|a, b| a.get() + self.size_of(a) as u64 == b.get()) {
             let size = run.iter().map(|page| self.size_of(page)).sum();
             // SAFETY: the caller vouches for the addresses, which nothing uses before this returns.
             unsafe {
-                map_file(start.as_ptr().add(done), size, file, run[0].get())
+                self.map(start.add(done), size, run[0].get())
                     .inspect_err(|_| _ = mmap(start.as_ptr(), done + size, PROT_NONE, MAP_FIXED))?;
             }
             done += size;

@@ -6,7 +6,9 @@ use libc::{PROT_NONE, PROT_READ, PROT_WRITE, c_int};
 
 #[cfg(target_os = "linux")]
 use super::file::MemoryFile;
-use super::system::{discard, last_error, leave_headroom, mmap, munmap, system_page_size};
+use super::system::{discard, last_error, leave_addresses, mmap, munmap, system_page_size};
+use crate::providers::free_memory;
+use crate::providers::numa::Node;
 use crate::{Capabilities, Error, ErrorKind, MemoryType, Provider, RegionRequest, VirtualMemory};
 
 const HUGE_PAGE: usize = 2 << 20;
@@ -28,6 +30,7 @@ const ADDRESS_RANGE: usize = 32 << 30;
 #[derive(Clone, Debug, Default)]
 pub struct Host {
     huge_pages: bool,
+    node: Node,
     #[cfg(target_os = "linux")]
     pub(super) file: Option<MemoryFile>,
 }
@@ -54,7 +57,21 @@ impl Host {
     #[must_use]
     pub fn with_shared_pages(mut self, enabled: bool) -> Self {
         self.file = enabled.then(|| MemoryFile::new(HUGE_PAGE));
-        self
+        self.with_node_of_file()
+    }
+
+    /// Sets the [NUMA node](crate::providers::numa) that pages come from. By default the system chooses.
+    #[must_use]
+    pub fn with_node(self, node: Node) -> Self {
+        Self { node, ..self }.with_node_of_file()
+    }
+
+    fn with_node_of_file(self) -> Self {
+        Self {
+            #[cfg(target_os = "linux")]
+            file: self.file.map(|file| file.with_node(self.node)),
+            ..self
+        }
     }
 
     fn page_size(&self) -> usize {
@@ -82,7 +99,7 @@ impl Host {
         // SAFETY: the kernel picks the address, so no other mapping is touched.
         let start = unsafe { mmap(null_mut(), padded, protection, 0) }?;
         // SAFETY: the mapping is new.
-        leave_headroom(size).inspect_err(|_| _ = unsafe { munmap(start, padded) })?;
+        leave_addresses(size).inspect_err(|_| _ = unsafe { munmap(start, padded) })?;
         let before = start.addr().get().wrapping_neg() % align;
         // SAFETY: both ends are whole pages of the new mapping. If one cannot be unmapped, only
         // addresses are lost.
@@ -131,7 +148,9 @@ unsafe impl Provider for Host {
             unsafe { file.attach(base, size).inspect_err(|_| _ = munmap(base, size)) }?;
         }
         self.advise(base, request.size());
-        Ok(base)
+        // SAFETY: nobody else has seen the region.
+        let undo = |_: &Error| _ = unsafe { self.free(base, request) };
+        self.node.bind(base, request.size()).inspect_err(undo).map(|()| base)
     }
 
     unsafe fn free(&self, base: NonNull<u8>, request: RegionRequest) -> Result<(), Error> {
@@ -161,12 +180,13 @@ unsafe impl Provider for Host {
     }
 
     unsafe fn map(&self, start: NonNull<u8>, size: usize) -> Result<(), Error> {
-        leave_headroom(size)?;
+        leave_addresses(size)?;
         #[cfg(target_os = "linux")]
         if let Some(file) = &self.file {
             // SAFETY: the pages are in a range that we reserved.
             return unsafe { file.attach(start, size) };
         }
+        self.node.bind(start, size)?;
         // SAFETY: the pages are in a range that we reserved.
         if unsafe { libc::mprotect(start.as_ptr().cast(), size, PROT_READ | PROT_WRITE) } != 0 {
             return Err(last_error("mprotect"));
@@ -183,6 +203,10 @@ unsafe impl Provider for Host {
         }
         // SAFETY: the pages are ours and unused.
         unsafe { discard(start, size) }
+    }
+
+    fn free_memory(&self) -> Option<usize> {
+        free_memory::of_host()
     }
 
     fn unmaps_any_pages(&self) -> bool {

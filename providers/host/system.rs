@@ -43,7 +43,7 @@ pub(super) unsafe fn munmap(start: NonNull<u8>, size: usize) -> Result<(), Error
 
 /// Under a limit on the process's addresses, refuses unless there is room for the records of `size` more
 /// bytes of small blocks. Those come from Rust's allocator, which aborts when it runs out.
-pub(super) fn leave_headroom(size: usize) -> Result<(), Error> {
+pub(super) fn leave_addresses(size: usize) -> Result<(), Error> {
     /// For the error, and for whatever the program does about it.
     const LEAST: usize = 4 << 20;
     /// No strategy cuts a larger region into small blocks all at once.

@@ -1,6 +1,6 @@
 //! A context, its devices, and what is kept for each of them.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::sync::{Arc, OnceLock};
 use std::{fmt, ptr};
 
@@ -32,6 +32,7 @@ struct Shared {
     states: Vec<DeviceState>,
     events: Arc<Events>,
     has_free_policies: bool,
+    says_free_memory: bool,
     has_in_order_lists: bool,
 }
 
@@ -115,8 +116,8 @@ impl Context {
         let extensions = enumerate(Default::default(), |count, array| unsafe {
             call!(loader, zeDriverGetExtensionProperties(driver, count, array))
         })?;
-        let has_free_policies = (extensions.iter())
-            .any(|it| text(&it.name).as_bytes() == ZE_MEMORY_FREE_POLICIES_EXT_NAME.to_bytes());
+        let has =
+            |name: &CStr| extensions.iter().any(|it| text(&it.name).as_bytes() == name.to_bytes());
 
         let (mut handles, mut devices) = (Vec::new(), Vec::new());
         for &raw in raw_devices {
@@ -136,7 +137,8 @@ impl Context {
             states: handles.iter().map(state).collect(),
             events: Arc::new(Events::new(native.clone(), handles)),
             native,
-            has_free_policies,
+            has_free_policies: has(ZE_MEMORY_FREE_POLICIES_EXT_NAME),
+            says_free_memory: has(ZE_DEVICE_USABLEMEM_SIZE_PROPERTIES_EXT_NAME),
             has_in_order_lists: version >= ZE_API_VERSION_1_7,
         })))
     }
@@ -180,6 +182,22 @@ impl Context {
 
     pub(super) fn events(&self) -> Arc<Events> {
         self.0.events.clone()
+    }
+
+    /// The bytes that `device` has free now, if the driver says.
+    pub(super) fn free_memory(&self, device: &Device) -> Option<usize> {
+        let mut usable =
+            self.0.says_free_memory.then_some(ze_device_usablemem_size_ext_properties_t {
+                stype: ZE_STRUCTURE_TYPE_DEVICE_USABLEMEM_SIZE_EXT_PROPERTIES,
+                pNext: ptr::null_mut(),
+                currUsableMemSize: 0,
+            })?;
+        let mut properties =
+            ze_device_properties_t { pNext: (&raw mut usable).cast(), ..Default::default() };
+        // SAFETY: the device is this context's, and the driver knows both structures.
+        let code =
+            unsafe { self.0.native.loader.zeDeviceGetProperties(device.handle.0, &mut properties) };
+        (code == ZE_RESULT_SUCCESS).then_some(usable.currUsableMemSize as usize)
     }
 
     pub(super) fn has_free_policies(&self) -> bool {

@@ -5,6 +5,7 @@ use std::ffi::c_void;
 use level_zero_sys::*;
 
 use super::native::{Handle, call, enumerate, text};
+use crate::providers::numa::Node;
 use crate::{DeviceId, Error};
 
 /// One device of a [`Context`](super::Context).
@@ -14,6 +15,7 @@ pub struct Device {
     name: String,
     total_memory: usize,
     max_allocation: usize,
+    nearest_node: Node,
     /// How many memories it has, for an ordinal to pick from.
     pub(super) memories: usize,
     /// Whether the CPU may use a shared allocation while a kernel does.
@@ -41,6 +43,10 @@ impl Device {
         let groups = enumerate(Default::default(), |count, array| unsafe {
             call!(loader, zeDeviceGetCommandQueueGroupProperties(handle, count, array))
         })?;
+        let mut pci = ze_pci_ext_properties_t::default();
+        // SAFETY: as for the properties.
+        let is_on_pci =
+            unsafe { loader.zeDevicePciGetPropertiesExt(handle, &mut pci) } == ZE_RESULT_SUCCESS;
 
         let bytes = |bytes: u64| usize::try_from(bytes).unwrap_or(usize::MAX);
         let sizes = memories.iter().map(|memory| bytes(memory.totalSize));
@@ -52,6 +58,7 @@ impl Device {
             name: text(&properties.name),
             total_memory: sizes.fold(0, usize::saturating_add),
             max_allocation: bytes(properties.maxMemAllocSize),
+            nearest_node: is_on_pci.then(|| node_at(pci.address)).flatten().unwrap_or_default(),
             memories: memories.len(),
             has_concurrent_access: access.sharedSingleDeviceAllocCapabilities
                 & ZE_MEMORY_ACCESS_CAP_FLAG_CONCURRENT
@@ -80,8 +87,22 @@ impl Device {
         self.max_allocation
     }
 
+    /// A preference for the host's node that is nearest to it, if the system names one.
+    pub fn nearest_node(&self) -> Node {
+        self.nearest_node
+    }
+
     /// The `ze_device_handle_t`.
     pub fn as_raw(&self) -> *mut c_void {
         self.handle.0
     }
+}
+
+fn node_at(
+    ze_pci_address_ext_t { domain, bus, device, function }: ze_pci_address_ext_t,
+) -> Option<Node> {
+    let path =
+        format!("/sys/bus/pci/devices/{domain:04x}:{bus:02x}:{device:02x}.{function:x}/numa_node");
+    // It says -1 for none.
+    std::fs::read_to_string(path).ok()?.trim().parse().ok().map(Node::Preferred)
 }

@@ -9,7 +9,7 @@ use super::native::{Handle, is_device_lost};
 use super::pages::{LARGE_SIZE, Pages};
 use super::regions::{self, FreePolicy, MAX_ALIGN, Source};
 use super::residency::{Extent, make_resident};
-use crate::providers::Residency;
+use crate::providers::{Residency, free_memory};
 use crate::{
     Capabilities, Copying, DeviceId, Error, ErrorKind, MemoryType, PageHandle, PageHandles,
     Provider, RegionRequest, VirtualMemory,
@@ -104,7 +104,8 @@ impl LevelZero {
     ///
     /// Intel's driver uses every page of a range for as long as work on any block in it runs. So if
     /// `wanted`, no work that uses a sub-pool of this provider is in flight whenever that may move or
-    /// release pages: in any allocation, free, `trim`, `maintain` or `sleep` of its registry.
+    /// release pages: in any allocation, free, `trim`, `maintain` or `sleep` of its registry, which
+    /// therefore has no [`release_when_idle`](crate::Registry::release_when_idle).
     #[must_use]
     pub unsafe fn with_virtual_memory(mut self, wanted: bool) -> Self {
         self.virtual_memory = wanted;
@@ -295,6 +296,10 @@ unsafe impl Provider for LevelZero {
 
     fn page_handles(&self) -> Option<&dyn PageHandles> {
         self.pages().is_ok().then_some(self)
+    }
+
+    fn free_memory(&self) -> Option<usize> {
+        self.device().map_or_else(free_memory::of_host, |device| self.context.free_memory(device))
     }
 
     fn copying(&self) -> Option<&dyn Copying> {

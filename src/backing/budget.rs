@@ -33,6 +33,7 @@ impl<F: ?Sized> fmt::Debug for Hook<F> {
 pub(crate) struct Settings {
     /// At the start.
     pub(crate) max_size: usize,
+    pub(crate) headroom: usize,
     pub(crate) cache_limit: Option<CacheLimit>,
     pub(crate) release_threshold: usize,
     pub(crate) largest_pooled: Option<usize>,
@@ -50,6 +51,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             max_size: usize::MAX,
+            headroom: 0,
             cache_limit: None,
             release_threshold: 0,
             largest_pooled: None,

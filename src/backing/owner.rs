@@ -15,7 +15,7 @@ use super::unreleased::Unreleased;
 use crate::contract::PAGE;
 use crate::contract::capabilities::{Capabilities, VirtualMemory};
 use crate::contract::provider::Provider;
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 use crate::map::AddressMap;
 use crate::state::State;
 use crate::sync::Mutex;
@@ -159,12 +159,26 @@ impl Backing {
         Transit::new(&self.member)
     }
 
-    /// Takes `bytes` of the room under the maximum size, leaving what earlier requests have claimed.
+    /// Takes `bytes` of the room under the maximum size, leaving what earlier requests have claimed, unless
+    /// they would come out of the headroom.
     #[inline]
     pub(super) fn charge(&self, bytes: usize, waiter: Option<&Waiter<'_>>) -> Result<(), Error> {
         self.budget().charge(bytes, self.group(Among::Manager).claimed_before(waiter))?;
         waiter.inspect(|waiter| waiter.claim(Among::Manager, 0));
-        Ok(())
+        let Some(lack) = self.lack_of_headroom(bytes) else { return Ok(()) };
+        self.budget().refund(bytes);
+        let headroom = self.budget().settings.headroom;
+        let message =
+            format!("the device would be {lack} bytes short of its headroom of {headroom}");
+        Err(Error::new(ErrorKind::OutOfMemory, message))
+    }
+
+    /// How many bytes the device would lack of the headroom, if any, once it has given `bytes` more.
+    #[inline]
+    pub(crate) fn lack_of_headroom(&self, bytes: usize) -> Option<usize> {
+        let headroom = Some(self.budget().settings.headroom).filter(|&headroom| headroom > 0)?;
+        let free = self.driver.call(|provider| Ok(provider.free_memory())).ok()??;
+        headroom.saturating_add(bytes).checked_sub(free).filter(|&lack| lack > 0)
     }
 
     fn spoken_for(&self, waiter: Option<&Waiter<'_>>) -> usize {

@@ -137,8 +137,8 @@ impl Capabilities {
     }
 
     /// Says whether the provider, and the fences of its blocks, may be called outside the calls on their
-    /// own manager, as by default: to finish a dropped manager's frees, or to release idle memory. Say no
-    /// if the driver can go while the provider is alive.
+    /// own manager, as by default: to finish a dropped manager's frees. Say no if the driver can go while
+    /// the provider is alive.
     #[must_use]
     pub const fn with_background_calls(mut self, allowed: bool) -> Self {
         self.background_calls = allowed;

@@ -172,6 +172,12 @@ pub unsafe trait Provider: Send + Sync + 'static {
         None
     }
 
+    /// How many bytes the device has free now, for any process, if the driver says. Only a manager with
+    /// a [headroom](crate::Builder::headroom) asks.
+    fn free_memory(&self) -> Option<usize> {
+        None
+    }
+
     /// Copies to and from the host, for memory that the CPU may not touch.
     fn copying(&self) -> Option<&dyn Copying> {
         None
@@ -243,6 +249,10 @@ unsafe impl<P: Provider + ?Sized> Provider for Arc<P> {
 
     fn page_handles(&self) -> Option<&dyn PageHandles> {
         P::page_handles(self)
+    }
+
+    fn free_memory(&self) -> Option<usize> {
+        P::free_memory(self)
     }
 
     fn copying(&self) -> Option<&dyn Copying> {

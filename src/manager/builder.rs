@@ -45,8 +45,8 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
 /// # Ok::<(), subpool::Error>(())
 /// ```
 ///
-/// Where limits conflict, the maximum size comes first, then the cache limit, then the release
-/// threshold.
+/// Where limits conflict, the maximum size and the headroom come first, then the cache limit, then the
+/// release threshold.
 #[must_use]
 pub struct Builder<K, S, P> {
     mapping: KeyMapping<K>,
@@ -72,6 +72,17 @@ impl<K: Key, S, P> Builder<K, S, P> {
     /// Reserved bytes, over all keys, never pass this. There is no maximum by default.
     pub fn max_size(mut self, bytes: usize) -> Self {
         self.settings.max_size = bytes;
+        self
+    }
+
+    /// Leaves this many bytes of each device free, for other libraries and processes. A request that would
+    /// take them is treated as one on a full device: idle memory goes back, then the
+    /// [shortage callback](Self::on_shortage) is asked, and then it fails. None by default.
+    ///
+    /// The provider is asked for its [free memory](Provider::free_memory) when a sub-pool grows, and in
+    /// [`maintain`](PoolManager::maintain). Others can take memory at any time, so it is no guarantee.
+    pub fn headroom(mut self, bytes: usize) -> Self {
+        self.settings.headroom = bytes;
         self
     }
 

@@ -77,6 +77,7 @@ impl Log {
         let cells = Cells::default()
             .with("version", 2)
             .with_any("max_size", Some(settings.max_size).filter(|&bytes| bytes < usize::MAX))
+            .with_any("headroom", Some(settings.headroom).filter(|&bytes| bytes > 0))
             .with_any("cache_limit", settings.cache_limit.as_ref().map(|limit| limit.bytes()))
             .with("release_threshold", settings.release_threshold)
             .with("smallest_region", settings.smallest_region)
@@ -98,7 +99,11 @@ impl Log {
     }
 
     /// Notes a new sub-pool, and returns its observer.
-    pub(super) fn open(self: &Arc<Self>, blueprint: &Blueprint) -> Arc<dyn Observer> {
+    pub(super) fn open(
+        self: &Arc<Self>,
+        blueprint: &Blueprint,
+        settings: &Settings,
+    ) -> Arc<dyn Observer> {
         let Blueprint { capabilities, provider, plan, .. } = blueprint;
         let handles = provider.page_handles();
         let cells = Cells::default()
@@ -108,6 +113,7 @@ impl Log {
             .with_any("page_size", capabilities.virtual_memory().map(|pages| pages.page_size()))
             .with_any("addresses_per_page", handles.map(|it| 1 + u8::from(it.maps_twice())))
             .with_any("pages_per_handle", handles.map(|it| it.most_pages().min(1 << 30)))
+            .with_any("free", (settings.headroom > 0).then(|| provider.free_memory()).flatten())
             .with_any("smallest_class", plan.classes.first().map(|&(block, _)| block))
             .with_any("largest_pooled", blueprint.chosen_largest)
             .with_any("private", plan.keeps_memory.then_some(1));
@@ -265,6 +271,7 @@ impl Observer for KeyLog {
                 log.add(action, |_| Cells { address, size, stream, key, ..Cells::default() })
             }
             Call::Maintain => log.add_once("maintain", 0, key),
+            Call::Trim(keep) => log.note("trim", keep),
         }
     }
 

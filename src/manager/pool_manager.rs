@@ -170,7 +170,7 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
 
     fn add_pool(&self, blueprint: Blueprint, identity: Identity) -> Result<SubPoolHandle, Error> {
         let Inner { registry, family, log, .. } = &*self.inner;
-        let log = log.as_ref().map(|log| log.open(&blueprint));
+        let log = log.as_ref().map(|log| log.open(&blueprint, &family.budget.settings));
         let pool = (registry.add_pool(blueprint, log.clone(), identity, family))
             .inspect_err(|_| log.iter().for_each(|log| log.retired(Stats::default())))?;
         let handle = SubPoolHandle::new(pool);
@@ -286,7 +286,7 @@ impl<K, S, P> PoolManager<K, S, P> {
         self.inner.family.pools.members()
     }
 
-    pub(super) fn note(&self, action: &'static str, size: usize) {
+    fn note(&self, action: &'static str, size: usize) {
         self.inner.log.iter().for_each(|log| log.note(action, size));
     }
 
@@ -360,11 +360,6 @@ impl<K, S, P> PoolManager<K, S, P> {
     /// The counters over all keys, retired ones included.
     pub fn stats(&self) -> Stats {
         self.pools().iter().for_each(|pool| pool.poll_users_fences());
-        self.stats_as_seen()
-    }
-
-    /// The same with no question to the device.
-    pub(super) fn stats_as_seen(&self) -> Stats {
         self.inner.family.stats()
     }
 
@@ -379,6 +374,7 @@ impl<K, S, P> PoolManager<K, S, P> {
 
     /// Does what a background thread would: takes back what idle threads have cached and what
     /// streams have finished with, and lets the strategy release memory that has been idle too long.
+    /// It also releases what the device lacks of the [headroom](crate::Builder::headroom).
     pub fn maintain(&self) -> Result<(), Error> {
         crate::sync::run_errands();
         self.pools()

@@ -152,7 +152,11 @@ impl Registry {
     /// [Maintains](crate::PoolManager::maintain) every manager. That includes those which were
     /// dropped with frees still pending, whose memory goes back once the frees are seen complete.
     pub fn maintain(&self) -> Result<(), Error> {
-        self.members.pools.members().iter().map(|pool| pool.maintain()).fold(Ok(()), Result::and)
+        self.pools().iter().map(|pool| pool.maintain()).fold(Ok(()), Result::and)
+    }
+
+    pub(super) fn pools(&self) -> Vec<Arc<Pool>> {
+        self.members.pools.members()
     }
 
     #[inline]

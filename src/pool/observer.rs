@@ -18,6 +18,8 @@ pub(crate) enum Call<'a> {
     Freed,
     Stream(&'a Timeline, Event),
     Maintain,
+    /// Idle memory has been released, down to this many bytes in the manager.
+    Trim(usize),
     /// A call on a growable block, by its name in the log, with the addresses that it has changed.
     Growable {
         action: &'static str,

@@ -79,12 +79,27 @@ impl Pool {
         self.drain(|drain| _ = drain.gather(Depth::All).reclaim(Round::down_to(keep)))
     }
 
-    /// Releases what the strategy no longer keeps.
+    /// Releases what the strategy no longer keeps, and what the device lacks of the headroom.
     pub(crate) fn maintain(&self) -> Result<(), Error> {
         self.drain(|drain| {
             drain.gather(Depth::All).reclaim(Round::routine(self.budget()));
+            if let Some(lack) = self.backing.lack_of_headroom(0) {
+                drain.reclaim(Round::for_bytes(lack));
+            }
             self.observers.tell(Call::Maintain);
         })
+    }
+
+    /// Releases `bytes` of what is idle, as far as the release threshold allows.
+    pub(crate) fn release_idle(&self, bytes: usize) -> Result<(), Error> {
+        let before = self.budget().kept();
+        let keep = before.saturating_sub(bytes).max(self.budget().threshold());
+        if keep >= before {
+            return Ok(());
+        }
+        let result = self.trim(keep);
+        self.observers.tell(Call::Trim(keep));
+        result
     }
 
     /// Gives the strategy a routine call, if it has had none from here in this second. The fast paths

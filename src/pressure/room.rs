@@ -131,9 +131,11 @@ impl<'a> Pressure<'a> {
         let is_limit = error.kind() == ErrorKind::LimitExceeded;
         waiter.claim(Among::Manager, bytes);
         self.debtors.take();
-        let wanted = |released: usize| match is_limit {
-            true => self.backing.shortfall(bytes, waiter),
-            false => bytes.saturating_sub(released),
+        // A full device does not say how much it lacks.
+        let on_device = (!is_limit).then(|| self.backing.lack_of_headroom(bytes).unwrap_or(bytes));
+        let wanted = |released: usize| match on_device {
+            Some(lack) => lack.saturating_sub(released),
+            None => self.backing.shortfall(bytes, waiter),
         };
         let mut released = self.take_from(self.backing.member.upgrade()?, wanted(0), None);
         for &among in competitors(error) {

@@ -5,6 +5,8 @@
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Mutex, MutexGuard, Once};
 use std::thread::{self, JoinHandle};
@@ -12,8 +14,6 @@ use std::time::Duration;
 
 use super::helpers::lock_std as lock;
 use super::process;
-
-const PAUSE: Duration = Duration::from_secs(1);
 
 static CHORES: Mutex<Chores> =
     Mutex::new(Chores { slots: Vec::new(), worker: None, has_exited: false });
@@ -23,12 +23,16 @@ static REGISTERED: Once = Once::new();
 
 type Held = (MutexGuard<'static, ()>, MutexGuard<'static, Chores>);
 thread_local!(static FORKING: Cell<Option<Held>> = const { Cell::new(None) });
+thread_local!(static IS_WORKER: Cell<bool> = const { Cell::new(false) });
 
-/// Empty once the chore has ended.
-type Slot = Arc<Mutex<Option<Box<dyn FnMut() + Send>>>>;
+struct Slot {
+    /// Locked while it runs.
+    work: Mutex<Box<dyn FnMut() + Send>>,
+    has_ended: AtomicBool,
+}
 
 struct Chores {
-    slots: Vec<Slot>,
+    slots: Vec<Arc<Slot>>,
     worker: Option<Worker>,
     /// A destructor that runs after our exit handler must not start the thread again.
     has_exited: bool,
@@ -40,13 +44,15 @@ struct Worker {
     thread: JoinHandle<()>,
 }
 
-/// Work that is done about once a second.
-pub(crate) struct Chore(Slot);
+/// Work that is done again and again.
+pub(crate) struct Chore(Arc<Slot>);
 
 impl Chore {
+    pub(crate) const PAUSE: Duration = Duration::from_secs(1);
+
     /// Repeats `work` until it is cancelled, or panics. If no thread can be had, the next chore tries again.
     pub(crate) fn start(work: impl FnMut() + Send + 'static) -> Self {
-        let slot: Slot = Arc::new(Mutex::new(Some(Box::new(work))));
+        let slot = Arc::new(Slot { work: Mutex::new(Box::new(work)), has_ended: false.into() });
         if cfg!(any(loom, miri)) {
             return Self(slot);
         }
@@ -65,9 +71,13 @@ impl Chore {
         Self(slot)
     }
 
-    /// Ends the chore. It is not running when this returns.
+    /// Ends the chore. It is not running when this returns, unless it is the caller.
     pub(crate) fn cancel(&self) {
-        let _dropped_under_no_lock = lock(&self.0).take();
+        self.0.has_ended.store(true, Relaxed);
+        if !IS_WORKER.get() {
+            let _dropped_under_no_lock =
+                std::mem::replace(&mut *lock(&self.0.work), Box::new(|| ()));
+        }
     }
 }
 
@@ -75,7 +85,8 @@ impl Worker {
     fn start() -> Option<Self> {
         let (keep_going, stopped) = channel();
         let work = move || {
-            while stopped.recv_timeout(PAUSE) == Err(RecvTimeoutError::Timeout) {
+            IS_WORKER.set(true);
+            while stopped.recv_timeout(Chore::PAUSE) == Err(RecvTimeoutError::Timeout) {
                 do_round();
             }
         };
@@ -86,7 +97,7 @@ impl Worker {
     fn stop(self) {
         drop(self.keep_going);
         // A provider that a chore calls may itself end the process.
-        if self.thread.thread().id() != thread::current().id() {
+        if !IS_WORKER.get() {
             let _ = self.thread.join();
         }
     }
@@ -95,11 +106,14 @@ impl Worker {
 fn do_round() {
     let _round = lock(&ROUND);
     let slots = lock(&CHORES).slots.clone();
-    for slot in slots {
-        let _done = lock(&slot).take_if(|work| catch_unwind(AssertUnwindSafe(work)).is_err());
+    for slot in &slots {
+        let work = &mut *lock(&slot.work);
+        if !slot.has_ended.load(Relaxed) && catch_unwind(AssertUnwindSafe(work)).is_err() {
+            slot.has_ended.store(true, Relaxed);
+        }
     }
     let chores = &mut *lock(&CHORES);
-    chores.slots.retain(|slot| lock(slot).is_some());
+    chores.slots.retain(|slot| !slot.has_ended.load(Relaxed));
     if let Some(worker) = chores.worker.as_mut().filter(|_| chores.slots.is_empty()) {
         worker.keep_going = None;
     }

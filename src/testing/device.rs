@@ -88,7 +88,7 @@ impl State {
         self.capabilities.virtual_memory().map(VirtualMemory::page_size).ok_or_else(none)
     }
 
-    fn free_bytes(&self) -> usize {
+    pub(super) fn free_bytes(&self) -> usize {
         self.capacity.saturating_sub(self.held)
     }
 

@@ -66,7 +66,7 @@ impl Simulated {
         self.with(|state| state.capabilities = change(state.capabilities.clone()))
     }
 
-    /// Sets how many bytes the device has.
+    /// Sets how many bytes the device has. From then on it says how many are [free](Provider::free_memory).
     #[must_use]
     pub fn with_capacity(self, bytes: usize) -> Self {
         self.with(|state| state.capacity = bytes)
@@ -234,6 +234,11 @@ unsafe impl Provider for Simulated {
         let state = lock(&self.0.state);
         (state.paging != Paging::Plain && state.capabilities.virtual_memory().is_some())
             .then_some(self)
+    }
+
+    fn free_memory(&self) -> Option<usize> {
+        let state = lock(&self.0.state);
+        (state.capacity < usize::MAX).then(|| state.free_bytes())
     }
 
     fn copying(&self) -> Option<&dyn Copying> {

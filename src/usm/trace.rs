@@ -50,7 +50,11 @@ impl Observer for Tracer {
                 self.frees.fetch_add(1, Relaxed);
                 trace(format_args!("freed {address:#x}"));
             }
-            Call::Freed | Call::Stream(..) | Call::Maintain | Call::Growable { .. } => {}
+            Call::Freed
+            | Call::Stream(..)
+            | Call::Maintain
+            | Call::Trim(_)
+            | Call::Growable { .. } => {}
         }
     }
 

@@ -168,6 +168,11 @@ unsafe impl Provider for Device {
         matches!(self.paging, Paging::MapsOnce | Paging::MapsTwice).then_some(self)
     }
 
+    fn free_memory(&self) -> Option<usize> {
+        let state = self.state();
+        Some(state.capacity - state.held)
+    }
+
     fn sharing(&self) -> Option<&dyn Sharing> {
         Some(self)
     }

@@ -1,6 +1,6 @@
 //! Every ability with every other, on real memory whose contents are checked.
 //!
-//! A longer run, with each pair on every setup: `SUBPOOL_SEEDS=11 cargo test --test combinations`.
+//! A longer run, with each pair on every setup: `SUBPOOL_SEEDS=13 cargo test --test combinations`.
 #![cfg(target_os = "linux")]
 
 mod device;

@@ -7,7 +7,7 @@ use subpool::testing::check_invariants;
 use subpool::{Error, ErrorKind};
 
 use crate::device::PAGE;
-use crate::world::{Home, LIMIT, World};
+use crate::world::{Home, LIMIT, Limit, World};
 
 /// A small block keeps its whole slab, which lies within this distance of it.
 const SLAB: usize = 2 * PAGE;
@@ -92,8 +92,10 @@ impl World {
         if error.kind() == ErrorKind::Provider {
             return assert!(has_failed, "{error}");
         }
-        let expected =
-            if self.setup.is_device { ErrorKind::OutOfMemory } else { ErrorKind::LimitExceeded };
+        let expected = match self.setup.limit {
+            Limit::MaxSize => ErrorKind::LimitExceeded,
+            Limit::Device | Limit::Headroom => ErrorKind::OutOfMemory,
+        };
         assert_eq!(error.kind(), expected, "{error}");
         assert!(self.spill.lock().unwrap().is_none(), "the callback was not asked: {error}");
         self.shortages += 1;

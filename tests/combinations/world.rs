@@ -30,31 +30,41 @@ pub enum Strategy {
     Direct,
 }
 
+/// What keeps the manager to [`LIMIT`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Limit {
+    MaxSize,
+    Device,
+    /// Of a device that has twice as much.
+    Headroom,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Setup {
     pub strategy: Strategy,
     pub paging: Paging,
-    /// Whether the limit is the device's, and not a maximum size.
-    pub is_device: bool,
+    pub limit: Limit,
 }
 
 impl Setup {
-    pub const ALL: [Self; 11] = {
-        const fn setup(strategy: Strategy, paging: Paging, is_device: bool) -> Setup {
-            Setup { strategy, paging, is_device }
+    pub const ALL: [Self; 13] = {
+        const fn setup(strategy: Strategy, paging: Paging, limit: Limit) -> Setup {
+            Setup { strategy, paging, limit }
         }
         [
-            setup(Strategy::Arena, Paging::MapsTwice, false),
-            setup(Strategy::Bucket, Paging::Plain, true),
-            setup(Strategy::Arena, Paging::MapsOnce, true),
-            setup(Strategy::Buddy, Paging::MapsTwice, false),
-            setup(Strategy::Arena, Paging::Plain, false),
-            setup(Strategy::Direct, Paging::MapsOnce, true),
-            setup(Strategy::Arena, Paging::None, true),
-            setup(Strategy::Arena, Paging::MapsTwice, true),
-            setup(Strategy::Bucket, Paging::None, false),
-            setup(Strategy::Buddy, Paging::None, true),
-            setup(Strategy::Direct, Paging::None, false),
+            setup(Strategy::Arena, Paging::MapsTwice, Limit::MaxSize),
+            setup(Strategy::Bucket, Paging::Plain, Limit::Device),
+            setup(Strategy::Arena, Paging::MapsOnce, Limit::Device),
+            setup(Strategy::Buddy, Paging::MapsTwice, Limit::MaxSize),
+            setup(Strategy::Arena, Paging::MapsTwice, Limit::Headroom),
+            setup(Strategy::Arena, Paging::Plain, Limit::MaxSize),
+            setup(Strategy::Direct, Paging::MapsOnce, Limit::Device),
+            setup(Strategy::Arena, Paging::None, Limit::Device),
+            setup(Strategy::Arena, Paging::MapsTwice, Limit::Device),
+            setup(Strategy::Bucket, Paging::None, Limit::MaxSize),
+            setup(Strategy::Buddy, Paging::None, Limit::Device),
+            setup(Strategy::Bucket, Paging::None, Limit::Headroom),
+            setup(Strategy::Direct, Paging::None, Limit::MaxSize),
         ]
     };
 }
@@ -126,7 +136,12 @@ pub struct World {
 
 impl World {
     pub fn new(setup: Setup) -> Self {
-        let device = Device::new(setup.paging, if setup.is_device { LIMIT } else { usize::MAX });
+        let (max_size, headroom, capacity) = match setup.limit {
+            Limit::MaxSize => (LIMIT, 0, usize::MAX),
+            Limit::Device => (usize::MAX, 0, LIMIT),
+            Limit::Headroom => (usize::MAX, LIMIT, 2 * LIMIT),
+        };
+        let device = Device::new(setup.paging, capacity);
         let config: AnyConfig = match setup.strategy {
             Strategy::Arena => ArenaConfig::default().into(),
             Strategy::Bucket => BucketConfig::default().into(),
@@ -137,7 +152,8 @@ impl World {
         let to_spill = spill.clone();
         let manager =
             PoolManager::builder(move |_| Ok(SubPool::with(config.clone(), theirs.clone())))
-                .max_size(if setup.is_device { usize::MAX } else { LIMIT })
+                .max_size(max_size)
+                .headroom(headroom)
                 .may_sleep(true)
                 .pending_timeout(Duration::ZERO)
                 .on_shortage(move |_, _| to_spill.lock().unwrap().take().is_some());

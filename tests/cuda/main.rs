@@ -65,7 +65,8 @@ fn device_regions_conform() {
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn pinned_host_memory_conforms() {
-    conforms(|context| context.provider(MemoryType::Host), 8 * MIB);
+    conforms(|context| context.provider(MemoryType::Host), 64 * MIB);
+    conforms(|context| context.provider(MemoryType::Host).with_virtual_memory(false), 8 * MIB);
 }
 
 #[test]

@@ -3,8 +3,11 @@
 
 #include <stddef.h>
 #include <stdint.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 enum { PAGE = 2 << 20, PAGES = 1 << 16, INVALID = 1, FULL = 2, UNSUPPORTED = 801, CAPTURED_EVENT = 907 };
+enum { HOST_NODE = 3, CPU = 7, NEAREST_NODE = 134, HOST_PAGES = 141 };
 static const uintptr_t BASE = (uintptr_t)1 << 60;
 
 struct properties { unsigned kind, handle_types, location_kind; int device; void *windows; unsigned char compression, rdma; };
@@ -14,6 +17,9 @@ static struct { int is_mapped; unsigned users; size_t size; } pages[PAGES];
 static size_t reserved;
 static _Thread_local void *current;
 int stand_in_handles, stand_in_without_rdma, stand_in_calls_until_access_fails;
+/* The node of the last page of host memory, and one that has no room. */
+int stand_in_node = -1, stand_in_full_node = -1;
+int stand_in_lacks_host_pages, stand_in_registered, stand_in_untouched;
 
 /* A bit for each device that may use the page, or -1 if it is not mapped. */
 int stand_in_users(uintptr_t address) {
@@ -22,6 +28,8 @@ int stand_in_users(uintptr_t address) {
 }
 
 int cuMemCreate(uint64_t *memory, size_t size, const struct properties *properties) {
+    if (properties->location_kind == HOST_NODE && properties->device == stand_in_full_node) return FULL;
+    if (properties->location_kind == HOST_NODE && (stand_in_node = properties->device) > 7) return INVALID;
     stand_in_without_rdma += !properties->rdma;
     stand_in_handles++;
     return (*memory = size) % PAGE ? INVALID : 0;
@@ -45,8 +53,9 @@ int cuMemSetAccess(uintptr_t start, size_t size, const struct access *list, size
     if (stand_in_calls_until_access_fails && !--stand_in_calls_until_access_fails) return INVALID;
     for (size_t page = (start - BASE) / PAGE; page < (start - BASE + size) / PAGE; page++) {
         for (size_t index = 0; index < count; index++) {
-            if (!pages[page].is_mapped || list[index].device == 3) return INVALID;
-            unsigned bit = 1u << list[index].device;
+            int is_host = list[count - 1].location_kind == HOST_NODE;
+            if (!pages[page].is_mapped || (list[index].device == 3 && !is_host)) return INVALID;
+            unsigned bit = 1u << (list[index].location_kind == HOST_NODE ? CPU : list[index].device);
             pages[page].users = list[index].flags ? pages[page].users | bit : pages[page].users & ~bit;
         }
     }
@@ -58,13 +67,21 @@ int cuMemAddressReserve(uintptr_t *base, size_t size) {
     return (reserved += size) <= (size_t)PAGES * PAGE ? 0 : FULL;
 }
 
+int cuMemHostRegister_v2(char *start, size_t size) {
+    unsigned char is_resident;
+    for (size_t offset = 0; offset < size; offset += getpagesize())
+        stand_in_untouched += mincore(start + offset, 1, &is_resident) || !(is_resident & 1);
+    return stand_in_registered++, 0;
+}
+
 int cuMemRelease(void) { return stand_in_handles-- ? 0 : INVALID; }
 int cuDeviceGetCount(int *count) { return *count = 4, 0; }
 int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, 0; }
 int cuDeviceCanAccessPeer(int *answer, int device, int peer) { return *answer = device != 3 && peer != 3, 0; }
 int cuDeviceTotalMem_v2(size_t *bytes) { return *bytes = (size_t)8 << 30, 0; }
 int cuMemGetInfo_v2(size_t *free, size_t *total) { return *free = *total = (size_t)8 << 30, 0; }
-int cuDeviceGetAttribute(int *value) { return *value = 1, 0; }
+int cuDeviceGetAttribute(int *value, int attribute) { return *value = attribute == HOST_PAGES ? !stand_in_lacks_host_pages : attribute != NEAREST_NODE, 0; }
+int cuMemHostUnregister(void) { return stand_in_registered-- ? 0 : INVALID; }
 int cuMemGetAllocationGranularity(size_t *bytes) { return *bytes = PAGE, 0; }
 int cuDevicePrimaryCtxRetain(void **context) { return *context = pages, 0; }
 int cuCtxGetCurrent(void **context) { return *context = current, 0; }

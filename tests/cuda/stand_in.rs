@@ -6,6 +6,8 @@ use std::process::Command;
 
 use libloading::Library;
 use subpool::providers::cuda::{Context, CudaStream};
+use subpool::providers::numa::{self, Node};
+use subpool::strategies::DirectConfig;
 use subpool::{Block, DeviceId, ErrorKind, MemoryType, Stream};
 
 use crate::{MIB, builder};
@@ -125,4 +127,46 @@ fn handles_of_several_sizes_are_mapped_and_unmapped_whole() {
     drop(block);
     manager.trim(0).unwrap();
     assert_eq!((read("handles"), users_of(last)), (0, -1));
+}
+
+#[test]
+fn pinned_pages_are_near_the_device_and_open_to_all() {
+    if std::env::var_os(MARK).is_none() {
+        return run_on_stand_in("stand_in::pinned_pages_are_near_the_device_and_open_to_all");
+    }
+    let users_of: extern "C" fn(*mut u8) -> c_int = symbol("users");
+    let context = Context::primary(0).unwrap();
+    assert_eq!(context.nearest_node(), Node::Preferred(0));
+    for config in crate::strategies() {
+        let allocate =
+            |provider| builder(config.clone(), provider).build()?.allocate(&0, 4 * MIB, 256);
+        let pinned = context.provider(MemoryType::Host);
+        for (provider, node) in [
+            (pinned.clone(), 0),
+            (pinned.clone().with_node(Node::Required(5)), 5),
+            (pinned.clone().with_node(Node::Preferred(999)), numa::nodes()[0]),
+        ] {
+            let block = allocate(provider).unwrap();
+            assert_eq!((read("node"), users_of(block.as_ptr())), (node as c_int, 0b1000_1111));
+        }
+        write("full_node", 6);
+        let kind_on =
+            |node| allocate(pinned.clone().with_node(Node::Required(node))).unwrap_err().kind();
+        assert_eq!([6, 999].map(kind_on), [ErrorKind::OutOfMemory, ErrorKind::Unsupported]);
+        assert_eq!(read("handles"), 0);
+    }
+}
+
+#[test]
+fn without_such_pages_memory_is_touched_and_registered() {
+    if std::env::var_os(MARK).is_none() {
+        return run_on_stand_in("stand_in::without_such_pages_memory_is_touched_and_registered");
+    }
+    write("lacks_host_pages", 1);
+    let provider = Context::primary(0).unwrap().provider(MemoryType::Host);
+    let manager = builder(DirectConfig::default().into(), provider).build().unwrap();
+    let blocks = [1, 65 * MIB].map(|size| manager.allocate(&0, size, 256).unwrap());
+    assert_eq!((read("registered"), read("untouched")), (2, 0));
+    drop(blocks);
+    assert_eq!(read("registered"), 0);
 }

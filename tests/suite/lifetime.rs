@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use subpool::strategies::{Arena, BucketConfig, DirectConfig};
+use subpool::strategies::{Arena, DirectConfig};
 use subpool::testing::{CallKind, Simulated};
 use subpool::{ErrorKind, PoolManager, SubPool};
 
@@ -187,27 +187,4 @@ fn a_dropped_managers_pending_memory_goes_when_another_is_built() {
         drop(Rig::virtual_arena().manager());
         rigs.iter().all(|rig| rig.device.regions() == 0)
     }));
-}
-
-#[cfg(not(miri))]
-#[test]
-fn idle_memory_goes_down_to_the_threshold_until_the_release_is_dropped() {
-    let start = |threshold| {
-        let manager = Rig::new(BucketConfig::default()).builder().release_threshold(threshold);
-        let manager = manager.build().unwrap();
-        drop([MIB; 4].map(|size| manager.allocate(&0, size, 8).unwrap()));
-        (manager.release_when_idle(), manager)
-    };
-    let (release, unwatched) = start(0);
-    drop(release);
-    let [(_first, emptied), (_second, warm)] = [0, 2 * MIB].map(start);
-    // This one's block is freed after the first look, beside holes that cannot go.
-    let late = Rig::new(BucketConfig::default()).manager();
-    let (_small, large) = (late.allocate(&0, 64, 8), late.allocate(&0, 4 * MIB, 8));
-    let _third = late.release_when_idle();
-    std::thread::sleep(std::time::Duration::from_secs(2));
-    drop(large);
-    assert!(comes_true(|| late.stats().reserved < MIB));
-    assert!(comes_true(|| emptied.stats().reserved == 0 && warm.stats().reserved < 4 * MIB));
-    assert_eq!([warm, unwatched].map(|manager| manager.stats().reserved), [2 * MIB, 4 * MIB]);
 }

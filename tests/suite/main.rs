@@ -11,13 +11,18 @@ mod forks;
 mod front_door;
 mod growable;
 mod handles;
+mod headroom;
 mod hostile;
+#[cfg(not(miri))]
+mod idle;
 mod keys;
 mod layers;
 mod lifetime;
 mod limits;
 mod moving;
 mod neighbours;
+#[cfg(all(target_os = "linux", not(miri)))]
+mod numa;
 mod observing;
 mod oracle;
 mod parking;

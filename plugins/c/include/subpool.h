@@ -62,7 +62,8 @@
 // No pooling.
 #define SUBPOOL_DIRECT 3
 
-// The arena takes separate regions, even where there is virtual memory.
+// The arena takes separate regions, even where there is virtual memory. CUDA's pinned memory is then
+// registered.
 #define SUBPOOL_POOL_REGIONS 1
 
 // The arena never moves a page.
@@ -74,6 +75,13 @@
 // The Level Zero provider offers virtual memory. The caller promises that no work on the sub-pool's
 // blocks is in flight during any call that allocates, frees or releases memory in its context.
 #define SUBPOOL_POOL_LEVEL_ZERO_PAGES 8
+
+// The host's memory, or CUDA's pinned memory, is on the NUMA node `node` where that can be arranged.
+// By default CUDA's is on the one nearest to its device.
+#define SUBPOOL_POOL_PREFER_NODE 16
+
+// The same, and where that cannot be arranged, allocation fails.
+#define SUBPOOL_POOL_REQUIRE_NODE 32
 
 // `record` may only be called within calls that name the stream, so each free records a fence.
 #define SUBPOOL_STREAM_THREAD_BOUND 1
@@ -186,6 +194,8 @@ typedef struct subpool_pool_desc {
   // A larger request goes straight to the provider. By default the manager's, or 0 for shared memory
   // without concurrent access.
   size_t largest_pooled;
+  // For `SUBPOOL_POOL_PREFER_NODE` and `SUBPOOL_POOL_REQUIRE_NODE`.
+  uint32_t node;
 } subpool_pool_desc;
 
 // A request that has found no memory, and what its manager holds.
@@ -234,6 +244,8 @@ typedef struct subpool_manager_desc {
   uint64_t pending_timeout_ms;
   // A file to record every call in, for `subpool replay`. May be null. No other manager may be writing it.
   const char *log_path;
+  // Leaves this many bytes of each device free. A request that would take them is as one on a full device.
+  size_t headroom;
 } subpool_manager_desc;
 
 // The counters of a manager or of a sub-pool, in bytes or calls. Exact whenever no call is in flight,
@@ -308,6 +320,8 @@ typedef struct subpool_provider_ops {
   subpool_status (*unmap)(void *user, struct subpool_key key, void *start, size_t size);
   // The last call, once the provider's handle and all its memory have gone.
   void (*release)(void *user);
+  // Says how many bytes the key's device has free, for a manager with a headroom.
+  subpool_status (*free_memory)(void *user, struct subpool_key key, size_t *bytes);
 } subpool_provider_ops;
 
 #define SUBPOOL_OK 0
@@ -357,6 +371,12 @@ void subpool_context_destroy(struct subpool_context *context);
 // Does what a background thread would: lets idle memory decay, takes back what streams have finished
 // with, also for managers that have ended.
 subpool_status subpool_context_maintain(const struct subpool_context *context);
+
+// Has a thread maintain the managers, and release memory that stays idle for `seconds` or up to twice that.
+// It calls providers and streams, but not during a capture. Zero stops it, as does the end of the context's
+// handle: it makes no call after either.
+subpool_status subpool_context_release_when_idle(const struct subpool_context *context,
+                                                 uint32_t seconds);
 
 // Frees a block whose work is done or, if `stream` is not null, is ordered before that stream's later
 // work. That stream can reuse it at once. A null `ptr` does nothing.
@@ -579,6 +599,12 @@ subpool_status subpool_provider_level_zero(void *driver,
                                            void *const *devices,
                                            size_t device_count,
                                            struct subpool_provider **out);
+
+// Gives the host's NUMA node that is nearest to a device of a CUDA or Level Zero provider, or -1 if none is
+// known. `device` is as in a key.
+subpool_status subpool_provider_nearest_node(const struct subpool_provider *provider,
+                                             uint64_t device,
+                                             int32_t *node);
 
 // Memory from callbacks, which get `user`. The table is copied.
 subpool_status subpool_provider_create(const struct subpool_provider_ops *ops,

@@ -39,47 +39,64 @@ pub(crate) fn given(value: usize) -> Option<usize> {
     (value != 0).then_some(value)
 }
 
+/// A struct that starts with its size, so that later versions can make it longer.
+pub(crate) trait Versioned: Sized {
+    /// Its size in the first release that had it.
+    fn least_size() -> usize {
+        size_of::<Self>()
+    }
+}
+
 /// # Safety
 ///
 /// `pointer` is null, or to a struct that starts with its size.
-unsafe fn size_of_struct<T>(pointer: *const T, name: &str) -> Result<usize, Error> {
+unsafe fn size_of_struct<T: Versioned>(pointer: *const T, name: &str) -> Result<usize, Error> {
     // SAFETY: the caller's promise.
     match *required(unsafe { pointer.cast::<usize>().as_ref() }, name)? {
-        size if size >= size_of::<T>() => Ok(size),
+        size if size >= T::least_size() && size.is_multiple_of(align_of::<T>()) => Ok(size),
         size => {
             Err(invalid(format!("the struct_size of `{name}` is {size}, not {}", size_of::<T>())))
         }
     }
 }
 
-/// Reads a struct. One from a later header is fine, unless it sets a field that is unknown here.
+/// Reads a struct. The fields that one from an earlier header lacks are zero. One from a later header is
+/// fine, unless it sets a field that is unknown here.
 ///
 /// # Safety
 ///
 /// As for [`size_of_struct`], and any bytes are a `T`.
-pub(crate) unsafe fn read_struct<T>(pointer: *const T, name: &str) -> Result<T, Error> {
-    // SAFETY: the caller's promise, and the struct is at least as long as a `T`.
+pub(crate) unsafe fn read_struct<T: Versioned>(pointer: *const T, name: &str) -> Result<T, Error> {
+    let (bytes, mut value) = (pointer.cast::<u8>(), MaybeUninit::<T>::zeroed());
+    // SAFETY: the caller's promise, and no more is read than the struct says that it has.
     unsafe {
-        let later = size_of_struct(pointer, name)? - size_of::<T>();
-        if (0..later).any(|index| pointer.add(1).cast::<u8>().add(index).read() != 0) {
+        let size = size_of_struct(pointer, name)?;
+        if (size_of::<T>()..size).any(|index| bytes.add(index).read() != 0) {
             let message = format!("`{name}` sets fields that this version does not have");
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        Ok(pointer.read())
+        bytes.copy_to(value.as_mut_ptr().cast(), size.min(size_of::<T>()));
+        Ok(value.assume_init())
     }
 }
 
-/// Fills a struct. Its size then tells a caller with a later header how much of it is filled.
+/// Fills as much of a struct as both headers have. Its size then says how much that is.
 ///
 /// # Safety
 ///
 /// As for [`size_of_struct`].
-pub(crate) unsafe fn write_struct<T>(
+#[inline]
+pub(crate) unsafe fn write_struct<T: Versioned>(
     out: *mut T,
     make: impl FnOnce() -> Result<T, Error>,
 ) -> Result<(), Error> {
-    // SAFETY: the caller's promise, and the struct is at least as long as a `T`.
-    unsafe { size_of_struct(out, "out").and_then(|_| make()).map(|value| out.write(value)) }
+    // SAFETY: the caller's promise, and no more is written than the struct says that it has.
+    unsafe {
+        let size = size_of_struct(out, "out")?.min(size_of::<T>());
+        out.cast::<u8>().copy_from(std::ptr::from_ref(&make()?).cast(), size);
+        out.cast::<usize>().write(size);
+    }
+    Ok(())
 }
 
 /// # Safety

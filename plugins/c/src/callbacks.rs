@@ -1,14 +1,14 @@
 //! A provider that is the caller's own.
 
 use std::ffi::c_void;
-use std::mem::MaybeUninit;
+use std::mem::{MaybeUninit, offset_of};
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
 use subpool::providers::{Pointerless, RegionFactory};
 use subpool::{Copying, Error, ErrorKind, RegionRequest, VirtualMemory};
 
-use crate::arguments::{Opaque, Owned, check_flags, given, invalid, required};
+use crate::arguments::{Opaque, Owned, Versioned, check_flags, given, invalid, required};
 use crate::key::Key;
 use crate::status::{Status, check};
 
@@ -103,6 +103,14 @@ pub struct ProviderOps {
     >,
     /// The last call, once the provider's handle and all its memory have gone.
     release: Option<extern "C" fn(user: *mut c_void)>,
+    /// Says how many bytes the key's device has free, for a manager with a headroom.
+    free_memory: Option<extern "C" fn(user: *mut c_void, key: Key, bytes: &mut usize) -> Status>,
+}
+
+impl Versioned for ProviderOps {
+    fn least_size() -> usize {
+        offset_of!(Self, free_memory)
+    }
 }
 
 type Get = extern "C" fn(*mut c_void, Key, usize, usize, &mut *mut c_void) -> Status;
@@ -146,7 +154,7 @@ impl Callbacks {
             .with_smallest_class(given(said.smallest_class).unwrap_or(plain.smallest_class()))
             .with_largest_shared_region(given(said.largest_shared_region).unwrap_or(usize::MAX))
             .with_concurrent_access(said.flags & SUBPOOL_CONCURRENT_ACCESS != 0)
-            // Callbacks run only within the program's own calls.
+            // The program may unload its driver once it has ended a manager.
             .with_background_calls(false)
             .with_cpu_access(said.flags & SUBPOOL_CPU_ACCESS != 0)
             .with_fresh_is_zero(said.flags & SUBPOOL_FRESH_IS_ZERO != 0)
@@ -202,6 +210,13 @@ impl Keyed {
         )
     }
 
+    fn ask_for_free_memory(&self) -> Option<usize> {
+        let (ask, mut bytes) = (self.callbacks.ops.free_memory?, 0);
+        check("free_memory", ask(self.callbacks.user.get(), self.key, &mut bytes))
+            .ok()
+            .map(|()| bytes)
+    }
+
     fn copy(&self, to: *mut c_void, from: *const c_void, size: usize) -> Result<(), Error> {
         check(
             "copy",
@@ -255,6 +270,10 @@ unsafe impl subpool::Provider for Keyed {
         self.act("unmap", self.callbacks.ops.unmap, start.as_ptr(), size)
     }
 
+    fn free_memory(&self) -> Option<usize> {
+        self.ask_for_free_memory()
+    }
+
     fn copying(&self) -> Option<&dyn Copying> {
         self.callbacks.ops.copy.map(|_| self as _)
     }
@@ -290,5 +309,9 @@ impl RegionFactory for Keyed {
 
     fn destroy(&self, region: &Opaque, size: usize) -> Result<(), Error> {
         self.act("free", self.callbacks.ops.free, region.0.cast(), size)
+    }
+
+    fn free_memory(&self) -> Option<usize> {
+        self.ask_for_free_memory()
     }
 }

@@ -3,14 +3,16 @@
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::{NonNull, null_mut};
-use std::sync::Mutex;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
 use subpool::sharing::Exporter;
 use subpool::usm::UsmSettings;
-use subpool::{CacheLimit, Error, ErrorKind, Registry};
+use subpool::{CacheLimit, Error, ErrorKind, IdleRelease, Registry};
 
 use crate::arguments::{
-    Opaque, check_flags, create, given, invalid, read_struct, required, slice, string, write_struct,
+    Opaque, Versioned, check_flags, create, given, invalid, read_struct, required, slice, string,
+    write_struct,
 };
 use crate::key::Key;
 use crate::status::{Status, end, guard};
@@ -18,6 +20,7 @@ use crate::stream::{FenceOps, Stream, StreamOps};
 
 /// Managers whose blocks are found and freed together, and that give up idle memory for each other.
 pub struct Context {
+    idle_release: Mutex<Option<IdleRelease>>,
     pub(crate) registry: Registry,
     pub(crate) usm: Option<UsmSettings>,
     pub(crate) cache_limit: Option<CacheLimit>,
@@ -39,6 +42,8 @@ pub struct ContextDesc {
     /// The most idle bytes that the managers keep together; 1 keeps none. By default the USM settings'.
     cache_limit: usize,
 }
+
+impl Versioned for ContextDesc {}
 
 /// `desc` may be null.
 #[unsafe(no_mangle)]
@@ -68,9 +73,8 @@ pub unsafe extern "C" fn subpool_context_create(
         let cache_limit = given(desc.cache_limit)
             .or(usm.as_ref().and_then(|usm| usm.cache_limit))
             .map(CacheLimit::new);
-        create(out, || {
-            Ok(Context { registry: Registry::new(), usm, cache_limit, exporter: Mutex::default() })
-        })
+        let (idle_release, registry, exporter) = Default::default();
+        create(out, || Ok(Context { idle_release, registry, usm, cache_limit, exporter }))
     })
 }
 
@@ -85,6 +89,27 @@ pub extern "C" fn subpool_context_destroy(context: Option<Box<Context>>) {
 #[unsafe(no_mangle)]
 pub extern "C" fn subpool_context_maintain(context: Option<&Context>) -> Status {
     guard(|| required(context, "context")?.registry.maintain())
+}
+
+/// Has a thread maintain the managers, and release memory that stays idle for `seconds` or up to twice that.
+/// It calls providers and streams, but not during a capture. Zero stops it, as does the end of the context's
+/// handle: it makes no call after either.
+#[unsafe(no_mangle)]
+pub extern "C" fn subpool_context_release_when_idle(
+    context: Option<&Context>,
+    seconds: u32,
+) -> Status {
+    guard(|| {
+        let Context { idle_release, registry, .. } = required(context, "context")?;
+        let new =
+            (seconds > 0).then(|| registry.release_when_idle(Duration::from_secs(seconds.into())));
+        let old = std::mem::replace(
+            &mut *idle_release.lock().unwrap_or_else(PoisonError::into_inner),
+            new,
+        );
+        drop(old);
+        Ok(())
+    })
 }
 
 /// Frees a block whose work is done or, if `stream` is not null, is ordered before that stream's later
@@ -168,6 +193,8 @@ pub struct Info {
     tag: *mut c_void,
     is_imported: bool,
 }
+
+impl Versioned for Info {}
 
 /// Describes the live block that contains `ptr`, or returns `SUBPOOL_INVALID_POINTER`. Any address may be
 /// asked about at any time.

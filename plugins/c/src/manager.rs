@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, c_char, c_void};
 use std::fs::File;
 use std::io;
-use std::mem::MaybeUninit;
+use std::mem::{MaybeUninit, offset_of};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::ptr::NonNull;
@@ -14,7 +14,8 @@ use subpool::strategies::AnyStrategy;
 use subpool::{CacheLimit, Error, ErrorKind, PoolManager};
 
 use crate::arguments::{
-    Opaque, Owned, check_flags, create, given, invalid, read_struct, required, string, write_struct,
+    Opaque, Owned, Versioned, check_flags, create, given, invalid, read_struct, required, string,
+    write_struct,
 };
 use crate::context::Context;
 use crate::key::Key;
@@ -70,6 +71,14 @@ pub struct ManagerDesc {
     pending_timeout_ms: u64,
     /// A file to record every call in, for `subpool replay`. May be null. No other manager may be writing it.
     log_path: *const c_char,
+    /// Leaves this many bytes of each device free. A request that would take them is as one on a full device.
+    headroom: usize,
+}
+
+impl Versioned for ManagerDesc {
+    fn least_size() -> usize {
+        offset_of!(Self, headroom)
+    }
 }
 
 impl ManagerDesc {
@@ -106,6 +115,7 @@ impl ManagerDesc {
         .registry(&context.registry)
         .tag(Opaque(self.tag))
         .max_size(given(self.max_size).unwrap_or(usize::MAX))
+        .headroom(self.headroom)
         .release_threshold(self.release_threshold)
         .smallest_region(self.smallest_region)
         .zeroed(self.flags & SUBPOOL_ZEROED != 0)

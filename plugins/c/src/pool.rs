@@ -9,7 +9,7 @@ use subpool::{Contents, Error, PrivateConfig, PrivatePool, SubPoolHandle};
 use crate::arguments::{check_flags, create, invalid, required, write_struct};
 use crate::key::Key;
 use crate::manager::Manager;
-use crate::mapping::{SUBPOOL_POOL_REGIONS, open};
+use crate::mapping::{PoolDesc, SUBPOOL_ARENA, SUBPOOL_POOL_REGIONS};
 use crate::provider::Provider;
 use crate::stats::Stats;
 use crate::status::{Status, end, guard};
@@ -78,7 +78,7 @@ pub extern "C" fn subpool_pool_create_private_with(
         check_flags(flags, SUBPOOL_POOL_REGIONS)?;
         let mut config = PrivateConfig::default().virtual_memory(flags == 0);
         if let Some(provider) = provider {
-            config = config.provider(open(provider, key, 0, None)?);
+            config = config.provider(PoolDesc::new(None, SUBPOOL_ARENA).open(provider, key, None)?);
         }
         let private = required(manager, "manager")?.0.private_pool_with(&key, config)?;
         Ok(Pool::new(private.sub_pool().clone(), Some(private)))

@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use subpool::DeviceId;
+use subpool::providers::numa::Node;
 use subpool::providers::{cuda, level_zero};
 
 use crate::arguments::{create, invalid, read_struct, required, slice};
@@ -74,6 +75,30 @@ pub unsafe extern "C" fn subpool_provider_level_zero(
         level_zero::Context::borrow(driver, context, slice(devices, device_count, "devices")?)
     };
     guard(|| create(out, || open().map(Provider::LevelZero)))
+}
+
+/// Gives the host's NUMA node that is nearest to a device of a CUDA or Level Zero provider, or -1 if none is
+/// known. `device` is as in a key.
+#[unsafe(no_mangle)]
+pub extern "C" fn subpool_provider_nearest_node(
+    provider: Option<&Provider>,
+    device: u64,
+    node: Option<&mut MaybeUninit<i32>>,
+) -> Status {
+    guard(|| {
+        let nearest = match required(provider, "provider")? {
+            Provider::Cuda(context) => context.nearest_node(),
+            Provider::LevelZero(context) => {
+                let found = context.devices().iter().find(|other| other.id().get() == device);
+                found
+                    .ok_or_else(|| invalid("the device is not the provider's".into()))?
+                    .nearest_node()
+            }
+            Provider::Host | Provider::Callbacks(_) => Node::Any,
+        };
+        required(node, "node")?.write(nearest.number().map_or(-1, |number| number as i32));
+        Ok(())
+    })
 }
 
 /// Memory from callbacks, which get `user`. The table is copied.

@@ -1,5 +1,7 @@
 //! Counters.
 
+use crate::arguments::Versioned;
+
 /// The counters of a manager or of a sub-pool, in bytes or calls. Exact whenever no call is in flight,
 /// but for `peak_used`, which can lag.
 #[repr(C)]
@@ -22,6 +24,8 @@ pub struct Stats {
     provider_frees: u64,
     pages_moved: u64,
 }
+
+impl Versioned for Stats {}
 
 impl From<subpool::Stats> for Stats {
     fn from(stats: subpool::Stats) -> Self {

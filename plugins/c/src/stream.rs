@@ -8,7 +8,7 @@ use subpool::providers::cuda::CudaStream;
 use subpool::providers::level_zero::LevelZeroStream;
 use subpool::{DeviceId, Error, ErrorKind, Fence, StreamHandle};
 
-use crate::arguments::{Owned, check_flags, create, read_struct, required};
+use crate::arguments::{Owned, Versioned, check_flags, create, read_struct, required};
 use crate::provider::Provider;
 use crate::status::{Status, check, guard};
 
@@ -40,6 +40,8 @@ pub struct StreamOps {
     /// The fence may not be complete, and this must not wait. May be null.
     release_fence: Option<extern "C" fn(fence: *mut c_void)>,
 }
+
+impl Versioned for StreamOps {}
 
 /// The part of a table that fences need.
 #[derive(Clone, Copy)]

@@ -237,8 +237,13 @@ static subpool_status unmap(void *user, subpool_key key, void *start, size_t siz
 
 static void release_device(void *user) { ((device *)user)->released++; }
 
+static subpool_status free_memory(void *user, subpool_key key, size_t *bytes) {
+    (void)key, *bytes = ((device *)user)->capacity - ((device *)user)->held;
+    return SUBPOOL_OK;
+}
+
 static subpool_manager *manager_on(device *own, subpool_manager_desc desc) {
-    subpool_provider_ops ops = {sizeof ops, describe, get, put, zero, copy, reserve, unreserve, map, unmap, release_device};
+    subpool_provider_ops ops = {sizeof ops, describe, get, put, zero, copy, reserve, unreserve, map, unmap, release_device, free_memory};
     subpool_provider *provider;
     OK(subpool_provider_create(&ops, own, &provider));
     desc.provider = provider;
@@ -281,6 +286,58 @@ static void own_provider_and_shortage(void) {
     OK(subpool_free(context, second, NULL));
     close_clean(manager);
     CHECK(own.held == 0 && own.released == 1);
+}
+
+static void headroom_and_release_when_idle(void) {
+    device own = {.capacity = 8 * MIB};
+    subpool_manager *manager = manager_on(&own, (subpool_manager_desc){.headroom = 5 * MIB, .strategy = SUBPOOL_BUCKET});
+    void *ptr = allocate(manager, 2 * MIB, NULL), *refused;
+    FAILS(subpool_allocate(manager, KEY, 2 * MIB, 8, NULL, &refused), SUBPOOL_OUT_OF_MEMORY, "headroom");
+    OK(subpool_free(context, ptr, NULL));
+    CHECK(stats_of(manager).reserved == 2 * MIB);
+    OK(subpool_context_release_when_idle(context, 1));
+    for (int tries = 0; tries < 6000 && stats_of(manager).reserved; tries++) usleep(10000);
+    OK(subpool_context_release_when_idle(context, 0));
+    CHECK(own.held == 0);
+    close_clean(manager);
+}
+
+static subpool_status on_no_node(void *user, subpool_key key, subpool_pool_desc *pool) {
+    (void)user, pool->flags = key.access, pool->node = 999;
+    return SUBPOOL_OK;
+}
+
+static void nodes(void) {
+    subpool_manager *manager = manager_of((subpool_manager_desc){.mapping = on_no_node});
+    int32_t nearest;
+    void *ptr;
+    OK(subpool_provider_nearest_node(host, 0, &nearest));
+    CHECK(nearest == -1);
+    FAILS(subpool_allocate(manager, (subpool_key){0, SUBPOOL_POOL_REQUIRE_NODE, 0}, 8, 8, NULL, &ptr), SUBPOOL_UNSUPPORTED, "node 999");
+    OK(subpool_allocate(manager, (subpool_key){0, SUBPOOL_POOL_PREFER_NODE, 0}, 8, 8, NULL, &ptr));
+    OK(subpool_free(context, ptr, NULL));
+    close_clean(manager);
+}
+
+// Each is on the heap and just as long as it was in 0.1, so that the sanitizer sees any access beyond it.
+static void structs_of_an_earlier_header(void) {
+    subpool_provider_ops *ops = calloc(1, 88);
+    subpool_manager_desc *desc = calloc(1, 120);
+    subpool_stats *stats = calloc(1, 96);
+    device own = {.capacity = MIB};
+    subpool_provider *provider;
+    subpool_manager *manager;
+    memcpy(ops, &(subpool_provider_ops){.struct_size = 88, .describe = describe, .allocate = get, .free = put}, 88);
+    OK(subpool_provider_create(ops, &own, &provider));
+    memcpy(desc, &(subpool_manager_desc){.struct_size = 120, .provider = provider}, 120);
+    OK(subpool_manager_create(context, desc, &manager));
+    OK(subpool_free(context, allocate(manager, 8, NULL), NULL));
+    memcpy(stats, &(size_t){96}, sizeof(size_t));
+    OK(subpool_manager_stats(manager, stats));
+    subpool_stats whole = {0};
+    memcpy(&whole, stats, 96);
+    CHECK(whole.struct_size == 96 && whole.reserved == own.held);
+    close_clean(manager), subpool_provider_destroy(provider), free(ops), free(desc), free(stats);
 }
 
 static void memory_without_pointers(void) {
@@ -521,6 +578,9 @@ int main(int count, char **arguments) {
     a_log_has_one_writer_and_is_whole_at_exit();
     own_provider_says_what_blocks_may_share();
     own_provider_and_shortage();
+    headroom_and_release_when_idle();
+    nodes();
+    structs_of_an_earlier_header();
     memory_without_pointers();
     sleep_and_wake();
     streams_and_fences();

@@ -1,11 +1,12 @@
 """Runs an unchanged script or module with subpool as PyTorch's CUDA allocator."""
 
 import argparse
+import dataclasses
 import os
 import runpy
 import sys
 
-from ._enable import start
+from ._enable import Options, start
 
 
 def main() -> None:
@@ -17,6 +18,18 @@ def main() -> None:
         action="store_true",
         help="only if no other library captures graphs",
     )
+    parser.add_argument(
+        "--headroom", type=int, default=0, metavar="BYTES", help="what to leave free on each device"
+    )
+    parser.add_argument(
+        "--release-when-idle",
+        type=float,
+        metavar="SECONDS",
+        help="empty the cache of a device that has not been used for this long",
+    )
+    parser.add_argument(
+        "--no-pinned", dest="pinned", action="store_false", help="leave pinned memory to PyTorch"
+    )
     parser.add_argument("--cupy", action="store_true", help="make CuPy use the same pool")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="the script and its arguments")
@@ -26,7 +39,8 @@ def main() -> None:
     if not args.is_module and not os.path.exists(args.program[0]):
         parser.error(f"there is no script {args.program[0]!r}")
     try:
-        pool = start(None, args.max_size, args.log, args.share_between_streams)
+        given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Options)}
+        pool = start(None, Options(**given))
         if args.cupy:
             pool.share_with_cupy()
     except (RuntimeError, ValueError, ImportError) as error:

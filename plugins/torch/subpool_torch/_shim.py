@@ -27,7 +27,7 @@ class Shim:
                 "enable() the path of libsubpool_torch.so"
             )
         self.library = found
-        if not hasattr(ctypes.CDLL(str(found), os.RTLD_GLOBAL), "subpool_growable_get"):
+        if not hasattr(ctypes.CDLL(str(found), os.RTLD_GLOBAL), "subpool_provider_nearest_node"):
             raise RuntimeError(f"subpool: {found} is not this version's library; rebuild it")
         self._functions = ctypes.CDLL(str(compiled))
 
@@ -103,7 +103,7 @@ def _compile(sources: list[Path], flags: tuple[str, ...], output: Path) -> Path:
         f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}",
         *(f"-isystem{folder}" for folder in [home / "include", *_cuda_headers()]),
         *(str(source) for source in sources if source.suffix == ".cpp"),
-        *(f"-L{home / 'lib'}", "-lc10", "-lc10_cuda", f"-o{output}"),
+        *(f"-L{home / 'lib'}", "-lc10", "-lc10_cuda", "-ltorch_cpu", f"-o{output}"),
     ]
     advice = "it needs a C++20 compiler once: install g++ 11 or later, or name one in CXX"
     try:

@@ -286,3 +286,27 @@ def test_a_growable_tensor_takes_part_in_a_shortage_and_refuses_what_is_wrong():
 def test_the_example_of_a_growable_cache():
     example = Path(__file__).parents[3] / "examples" / "growable_cache.py"
     subprocess.run([sys.executable, example], check=True)
+
+
+def test_pinned_blocks_are_not_rounded_and_a_graph_keeps_those_that_it_copies():
+    def held():
+        torch._C._host_emptyCache()
+        return torch.cuda.host_memory_stats()["allocated_bytes.current"]
+
+    on_device, before = block(34 * MIB), held()
+    host = torch.empty(34 * MIB, dtype=torch.uint8, pin_memory=True)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        on_device.copy_(host, non_blocking=True)
+    del host
+    assert 32 * MIB <= held() - before <= 36 * MIB
+    del graph
+    assert held() <= before + 1
+
+
+@needs_stand_in
+def test_a_forked_worker_can_read_a_pinned_dataset():
+    block(1)
+    dataset = pattern(4 * MIB).pin_memory()
+    if (child := os.fork()) == 0:
+        os._exit(int(dataset[7]))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7

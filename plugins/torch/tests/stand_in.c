@@ -17,6 +17,8 @@
 enum { PAGE = 2 << 20, TOTAL = 1 << 30, INVALID = 1, FULL = 2, WRONG_HANDLE = 400, NOT_FOUND = 500, NOT_READY = 600 };
 enum { IN_CAPTURE = 900, CAPTURE_RUINED = 901, CAPTURED_EVENT = 907 };
 
+enum { HOST_NODE = 3, ON_HOST = -2 };
+
 /* Stalls are numbered from 1. An event waits for those up to `stall`: of its stream or, with none, of its device. */
 struct CUstream_st { int device, stall, is_destroyed, is_ruined; unsigned long long capture; cudaStream_t next; };
 struct CUevent_st { int device, stall, is_captured; cudaStream_t stream; };
@@ -95,9 +97,10 @@ static Page *new_page(int descriptor, int owner) {
 
 /* The driver */
 
-int cuMemCreate(Page **page, size_t size) {
-    if (take(size)) return FULL;
-    *page = new_page(memfd_create("page", MFD_CLOEXEC), device);
+int cuMemCreate(Page **page, size_t size, const unsigned *properties) {
+    int is_host = properties[2] == HOST_NODE;
+    if (!is_host && take(size)) return FULL;
+    *page = new_page(memfd_create("page", MFD_CLOEXEC), is_host ? ON_HOST : device);
     return ftruncate((*page)->descriptor, (*page)->size = size);
 }
 
@@ -114,7 +117,9 @@ int cuMemAddressReserve(char **base, size_t size) {
 
 int cuMemMap(void *start, size_t size, size_t offset, Page *page) {
     page->users++;
-    return note(mmap(start, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, page->descriptor, offset), size, page, -1);
+    note(mmap(start, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, page->descriptor, offset), size, page, -1);
+    if (page->device == ON_HOST) mappings[find(start)].device = ON_HOST;
+    return page->device == ON_HOST && getenv("STAND_IN_PAGES_NOT_INHERITED") ? madvise(start, size, MADV_DONTFORK) : 0;
 }
 
 int cuMemUnmap(void *start, size_t size) {
@@ -158,6 +163,8 @@ int cuMemSetAccess(char *start, size_t size, const Access *list, size_t count) {
     return stand_in_access_calls++, 0;
 }
 
+int cuMemHostRegister_v2(void *start, size_t size) { return owner = getpid(), note(start, size, NULL, -1), mappings[find(start)].device = ON_HOST, 0; }
+int cuMemHostUnregister(void *start) { return forget(find(start)), wait_for_device(); }
 int cuMemAddressFree(void *base, size_t size) { return munmap(base, size); }
 int cuMemRetainAllocationHandle(Page **page, void *address) { return (*page = mappings[find(address)].page)->users++, 0; }
 int cuMemExportToShareableHandle(int *descriptor, Page *page) { return *descriptor = dup(page->descriptor), 0; }
@@ -170,7 +177,7 @@ int cuDeviceGetCount(int *count) { return *count = 2, 0; }
 int cuDeviceGet(int *out, int ordinal) { return *out = ordinal, 0; }
 int cuDeviceCanAccessPeer(int *answer) { return *answer = 1, 0; }
 int cuDeviceTotalMem_v2(size_t *bytes) { return *bytes = TOTAL, 0; }
-int cuDeviceGetAttribute(int *value) { return *value = 1, 0; }
+int cuDeviceGetAttribute(int *value, int attribute) { return *value = attribute != 134, 0; }
 int cuDevicePrimaryCtxRetain(cudaStream_t *context, int ordinal) { return *context = &default_streams[ordinal], 0; }
 int cuDevicePrimaryCtxGetState(int ordinal, unsigned *flags, int *is_active) { return *flags = 0, *is_active = ordinal < 2, 0; }
 int cuCtxGetCurrent(cudaStream_t *context) { return *context = &default_streams[device], 0; }
@@ -232,6 +239,8 @@ cudaError_t cudaDeviceCanAccessPeer(int *answer, int from, int to) { return cuDe
 cudaError_t cudaMemGetInfo(size_t *free, size_t *total) { return cuMemGetInfo_v2(free, total); }
 cudaError_t cudaMalloc(void **base, size_t size) { return cuMemAlloc_v2((char **)base, size); }
 cudaError_t cudaFree(void *base) { return base ? cuMemFree_v2(base) : 0; }
+cudaError_t cudaHostGetDevicePointer(void **on_device, void *address, unsigned flags) { return *on_device = address, 0; }
+cudaError_t cudaFreeHost(void *base) { return unmap_file(base); }
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMemcpyKind kind, cudaStream_t stream) { return memmove(to, from, size), 0; }
 cudaError_t cudaStreamCreate(cudaStream_t *stream) { return cuStreamCreate(stream); }
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int priority) { return cuStreamCreate(stream); }
@@ -249,6 +258,17 @@ cudaError_t cudaEventQuery(cudaEvent_t event) { return cuEventQuery(event); }
 cudaError_t cudaEventSynchronize(cudaEvent_t event) { return cuEventSynchronize(event); }
 cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t *handle, void *base) { return memset(handle, 0, sizeof *handle), cuIpcGetMemHandle((Shared *)handle, base); }
 cudaError_t cudaIpcCloseMemHandle(void *base) { return unmap_file(base); }
+
+cudaError_t cudaHostAlloc(void **base, size_t size, unsigned flags) {
+    cuMemAddressReserve((char **)base, size);
+    return cuMemHostRegister_v2(mmap(*base, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED, -1, 0), size);
+}
+
+cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const void *address) {
+    int index = find(address);
+    attributes->type = index < 0 ? cudaMemoryTypeUnregistered : mappings[index].device == ON_HOST ? cudaMemoryTypeHost : cudaMemoryTypeDevice;
+    return 0;
+}
 
 cudaError_t cudaIpcOpenMemHandle(void **base, cudaIpcMemHandle_t handle, unsigned flags) {
     Shared shared;

@@ -10,12 +10,13 @@ import torch
 from subpool_torch._shim import _cuda_headers
 
 HERE = Path(__file__).parent
-ORDINARY = ["memory_programs.py", "pool_programs.py", "model_programs.py", "guarantee_programs.py"]
+ORDINARY = sorted(path.name for path in HERE.glob("*_programs.py") if path.stem != "test_programs")
 RUNS = {
     "default": ["-m", "pytest", *ORDINARY],
     "subpool": ["-m", "subpool_torch", "-m", "pytest", *ORDINARY],
     "extras": ["-m", "pytest", "extras.py"],
     "shared_streams": ["-m", "pytest", "shared_streams.py"],
+    "neighbour": ["-m", "pytest", "neighbour.py"],
 }
 
 
@@ -45,3 +46,8 @@ def test_on_the_stand_in(name, tmp_path):
 
 def test_on_a_driver_with_no_event_for_the_whole_device(tmp_path):
     run([*RUNS["shared_streams"], "-k", "older"], LD_PRELOAD=stand_in(tmp_path, "-DOLD_DRIVER"))
+
+
+def test_on_a_driver_whose_host_pages_no_child_inherits(tmp_path):
+    variables = {"LD_PRELOAD": stand_in(tmp_path), "STAND_IN_PAGES_NOT_INHERITED": "1"}
+    run([*RUNS["extras"], "-k", "forked_worker_can_read"], **variables)

@@ -2,6 +2,7 @@
 
 use std::ptr::{NonNull, null_mut, without_provenance};
 use std::sync::mpsc::{Receiver, channel};
+use std::time::Duration;
 
 use subpool::strategies::{AnyConfig, AnyStrategy};
 use subpool::{
@@ -20,6 +21,8 @@ type Settings = Builder<(), AnyStrategy, UmfProvider>;
 
 /// The library refuses a larger block without asking the provider.
 const LARGEST_BLOCK: usize = 4 << 40;
+/// Memory that has been idle for this long goes back.
+const IDLE_TIME: Duration = Duration::from_secs(8);
 
 /// One pool over one provider.
 #[derive(Debug)]
@@ -55,7 +58,7 @@ impl Pool {
         let handle = manager.sub_pool(&()).map_err(code_of)?;
         Ok(Self {
             handle,
-            idle_release: manager.release_when_idle(),
+            idle_release: manager.registry().release_when_idle(IDLE_TIME),
             manager,
             backend,
             provider_gone,

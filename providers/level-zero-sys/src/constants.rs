@@ -28,6 +28,7 @@ constants! {
     ZE_STRUCTURE_TYPE_HOST_MEM_ALLOC_DESC: u32 = 0x16;
     ZE_STRUCTURE_TYPE_MEMORY_ALLOCATION_PROPERTIES: u32 = 0x17;
     ZE_STRUCTURE_TYPE_PHYSICAL_MEM_DESC: u32 = 0x20;
+    ZE_STRUCTURE_TYPE_PCI_EXT_PROPERTIES: u32 = 0x1_0008;
     ZE_STRUCTURE_TYPE_MEMORY_FREE_EXT_DESC: u32 = 0x1_000a;
     ZE_STRUCTURE_TYPE_RELAXED_ALLOCATION_LIMITS_EXP_DESC: u32 = 0x2_0001;
     ZE_STRUCTURE_TYPE_INIT_DRIVER_TYPE_DESC: u32 = 0x2_0021;
@@ -54,3 +55,11 @@ constants! {
     ZE_EVENT_POOL_FLAG_HOST_VISIBLE: u32 = 1;
     ZE_EVENT_SCOPE_FLAG_HOST: u32 = 4;
 }
+
+// The header that the test has is older than these two, and than their structure.
+
+/// `0x2_0041`
+pub const ZE_STRUCTURE_TYPE_DEVICE_USABLEMEM_SIZE_EXT_PROPERTIES: u32 = 0x2_0041;
+/// The extension that says how much of a device's memory is free.
+pub const ZE_DEVICE_USABLEMEM_SIZE_PROPERTIES_EXT_NAME: &CStr =
+    c"ZE_extension_device_usablemem_size_properties";

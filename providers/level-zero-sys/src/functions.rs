@@ -46,6 +46,10 @@ functions! {
         count: *mut u32,
         properties: *mut ze_command_queue_group_properties_t,
     );
+    optional zeDevicePciGetPropertiesExt(
+        device: ze_device_handle_t,
+        properties: *mut ze_pci_ext_properties_t,
+    );
     required zeDeviceCanAccessPeer(
         device: ze_device_handle_t,
         peer: ze_device_handle_t,

@@ -61,6 +61,29 @@ structs! {
         name: [c_char; 256],
     }
 
+    /// A device's place on the PCI bus.
+    ze_pci_address_ext_t {
+        domain: u32,
+        bus: u32,
+        device: u32,
+        function: u32,
+    }
+
+    /// The speed of a PCI link.
+    ze_pci_speed_ext_t {
+        genVersion: i32,
+        width: i32,
+        maxBandwidth: i64,
+    }
+
+    /// How a device is attached.
+    ze_pci_ext_properties_t = ZE_STRUCTURE_TYPE_PCI_EXT_PROPERTIES {
+        stype: u32,
+        pNext: *mut c_void,
+        address: ze_pci_address_ext_t,
+        maxSpeed: ze_pci_speed_ext_t,
+    }
+
     /// One of a device's memories.
     ze_device_memory_properties_t = ZE_STRUCTURE_TYPE_DEVICE_MEMORY_PROPERTIES {
         stype: u32,
@@ -177,4 +200,16 @@ structs! {
         signal: u32,
         wait: u32,
     }
+}
+
+/// Chained to [`ze_device_properties_t`], it says how much of the device's memory is free.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct ze_device_usablemem_size_ext_properties_t {
+    /// [`ZE_STRUCTURE_TYPE_DEVICE_USABLEMEM_SIZE_EXT_PROPERTIES`]
+    pub stype: u32,
+    /// The next structure in the chain.
+    pub pNext: *mut c_void,
+    /// The bytes that are free.
+    pub currUsableMemSize: u64,
 }

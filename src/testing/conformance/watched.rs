@@ -128,6 +128,10 @@ unsafe impl Provider for Watched {
         self.inner.page_handles().map(|_| self as _)
     }
 
+    fn free_memory(&self) -> Option<usize> {
+        self.inner.free_memory()
+    }
+
     fn copying(&self) -> Option<&dyn crate::Copying> {
         self.inner.copying()
     }

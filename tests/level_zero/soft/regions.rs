@@ -120,3 +120,13 @@ fn shared_blocks_share_a_region_only_with_concurrent_access() {
         assert_eq!(manager.stats().provider_allocations, regions);
     }
 }
+
+#[test]
+#[ignore = "needs the soft rig"]
+fn a_device_says_how_much_it_has_free() {
+    let _soft = Soft::take();
+    let provider = rig::provider(&rig::open().0, MemoryType::Device);
+    let before = provider.free_memory().unwrap();
+    let _region = Region::new(&provider, 4 * MIB);
+    assert_eq!(provider.free_memory(), Some(before - 4 * MIB));
+}

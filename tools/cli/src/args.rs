@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use subpool_log::Stream2;
 
-use crate::settings::{Settings, Strategy, above_zero};
+use crate::settings::{Settings, Strategy, above_zero, bytes};
 
 /// Pick a pool strategy from evidence
 #[derive(Parser)]
@@ -37,6 +37,9 @@ pub struct ReplayArgs {
     /// Where memory comes from; a GPU provider uses its first device
     #[arg(long, value_enum, default_value_t = ProviderChoice::Simulated)]
     pub provider: ProviderChoice,
+    /// The NUMA node that the host provider's memory must be on
+    #[arg(long, value_name = "NUMBER")]
+    pub node: Option<u32>,
     /// Run the log this many times over, as a long job would
     #[arg(long, value_name = "COUNT", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=10_000))]
     pub passes: u32,
@@ -65,6 +68,12 @@ pub struct Scene {
     /// The most bytes to reserve; K, M, G and T are powers of 1024
     #[arg(long, value_name = "BYTES", value_parser = above_zero)]
     pub max_size: Option<usize>,
+    /// The bytes to leave free on the device
+    #[arg(long, value_name = "BYTES", value_parser = bytes)]
+    pub headroom: Option<usize>,
+    /// The memory of each key's simulated device [default: no limit]
+    #[arg(long, value_name = "BYTES", value_parser = above_zero)]
+    pub device_size: Option<usize>,
     /// Use virtual memory whose pages can move, as CUDA always does
     #[arg(long = "virtual")]
     pub virtual_memory: bool,

@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use subpool::providers::Host;
 use subpool::providers::cuda::{self, CudaStream};
 use subpool::providers::level_zero::{self, LevelZeroStream};
+use subpool::providers::numa::Node;
 use subpool::testing::{Paging, Simulated};
 use subpool::{DeviceId, Error, MemoryType, Provider, Stream};
 use subpool_log::KeyFacts;
@@ -26,7 +27,12 @@ enum Driver {
 }
 
 impl<'a> Backend<'a> {
-    pub fn open(choice: ProviderChoice, scene: &'a Scene) -> Result<Self> {
+    pub fn open(choice: ProviderChoice, node: Option<u32>, scene: &'a Scene) -> Result<Self> {
+        ensure!(
+            node.is_none() || choice == ProviderChoice::Host,
+            "--node is for the host provider"
+        );
+        let host = Host::new().with_node(node.map_or(Node::Any, Node::Required));
         let is_gpu = matches!(choice, ProviderChoice::LevelZero | ProviderChoice::Cuda);
         ensure!(
             !(scene.stall && is_gpu),
@@ -36,9 +42,9 @@ impl<'a> Backend<'a> {
             ProviderChoice::Simulated => return Ok(Self { scene, provider: None, driver: None }),
             #[cfg(target_os = "linux")]
             ProviderChoice::Host if scene.virtual_memory => {
-                (Arc::new(Host::new().with_shared_pages(true)), None)
+                (Arc::new(host.with_shared_pages(true)), None)
             }
-            ProviderChoice::Host => (Arc::new(Host::new()), None),
+            ProviderChoice::Host => (Arc::new(host), None),
             ProviderChoice::LevelZero => {
                 let context = level_zero::Context::open()?;
                 let device = context.devices()[0].id();
@@ -53,8 +59,8 @@ impl<'a> Backend<'a> {
             }
         };
         ensure!(
-            scene.page_size.or(scene.granularity).is_none(),
-            "--page-size and --granularity are for the simulated provider"
+            scene.page_size.or(scene.granularity).or(scene.device_size).is_none(),
+            "--page-size, --granularity and --device-size are for the simulated provider"
         );
         ensure!(
             !scene.virtual_memory || provider.capabilities().virtual_memory().is_some(),
@@ -91,6 +97,7 @@ impl<'a> Backend<'a> {
         if let Some(bytes) = recorded.max_align.filter(|_| scene.granularity.is_none()) {
             device = device.with_max_align(bytes);
         }
+        device = device.with_capacity(scene.device_size.or(recorded.free).unwrap_or(usize::MAX));
         device = device.with_most_pages(recorded.pages_per_handle.unwrap_or(usize::MAX));
         let page_size =
             scene.page_size.or(recorded.page_size).or(scene.virtual_memory.then_some(2 << 20));

@@ -63,7 +63,7 @@ fn replay(args: &ReplayArgs) -> Result<bool> {
     let strategies = args.strategy.expand();
     args.settings.check(strategies)?;
     let (backend, inputs) =
-        (Backend::open(args.provider, &args.scene)?, read(&args.log, &args.scene)?);
+        (Backend::open(args.provider, args.node, &args.scene)?, read(&args.log, &args.scene)?);
     let trial = |&strategy| Trial {
         candidate: Candidate { strategy, settings: args.settings.clone() },
         runs: Vec::new(),
@@ -98,7 +98,7 @@ fn replay(args: &ReplayArgs) -> Result<bool> {
 
 /// Returns whether anything fits.
 fn tune(args: &TuneArgs) -> Result<bool> {
-    let backend = Backend::open(ProviderChoice::Simulated, &args.scene)?;
+    let backend = Backend::open(ProviderChoice::Simulated, None, &args.scene)?;
     let inputs =
         args.logs.iter().map(|path| read(path, &args.scene)).collect::<Result<Vec<_>>>()?;
     let inputs: Vec<_> = inputs.into_iter().flatten().collect();

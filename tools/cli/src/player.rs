@@ -56,10 +56,10 @@ impl<'a> Player<'a> {
             let next = for_mapping.lock().unwrap_or_else(PoisonError::into_inner).take();
             next.ok_or_else(|| Error::new(ErrorKind::InvalidConfig, "the key is not open"))
         });
-        let max_size =
-            backend.scene.max_size.or(log.manager.as_ref().and_then(|facts| facts.max_size));
+        let (scene, recorded) = (backend.scene, log.manager.clone().unwrap_or_default());
         let manager = (candidate.set_up(builder, log))
-            .max_size(max_size.unwrap_or(usize::MAX))
+            .max_size(scene.max_size.or(recorded.max_size).unwrap_or(usize::MAX))
+            .headroom(scene.headroom.or(recorded.headroom).unwrap_or(0))
             .pending_timeout(Duration::from_secs(if backend.has_driver() { 10 } else { 0 }))
             .clock(move || for_manager.now())
             .build()?;
@@ -241,9 +241,13 @@ impl<'a> Player<'a> {
             (Growth::Decommit(start), Some(block)) => block.decommit(range(start), stream),
             (Growth::Reserve, _) => {
                 let block = self.pool(event).growable(event.size)?;
-                Ok(_ = self.growables.insert(number, block))
+                self.growables.insert(number, block);
+                Ok(())
             }
-            _ => Ok(_ = self.growables.remove(&number)),
+            _ => {
+                self.growables.remove(&number);
+                Ok(())
+            }
         }
     }
 

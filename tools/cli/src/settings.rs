@@ -88,7 +88,7 @@ pub struct Settings {
     pub idle_regions: Option<usize>,
 }
 
-fn bytes(text: &str) -> Result<usize, String> {
+pub fn bytes(text: &str) -> Result<usize, String> {
     let parsed = parse_size::Config::new().with_binary().parse_size(text);
     parsed.map(|bytes| bytes as usize).map_err(|error| error.to_string())
 }

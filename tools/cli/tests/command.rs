@@ -235,10 +235,20 @@ fn devices_lists_each_provider_and_the_settings_in_force() {
     let devices = |limits| Output::of(command().arg("devices").env("UR_L0_USM_ALLOCATOR", limits));
     let listing = devices("1;32M").succeeded().stdout;
     assert!(
-        ["simulated ", "\nhost ", "\nlevel-zero ", "\ncuda ", "cache limit 32M"]
+        ["simulated ", "\nhost ", "NUMA nodes [0", "\nlevel-zero ", "\ncuda ", "cache limit 32M"]
             .iter()
             .all(|text| listing.contains(text)),
         "{listing}"
     );
     devices("gpu:1M").refused("UR_L0_USM_ALLOCATOR: in the segment `gpu:1M`");
+}
+
+#[test]
+fn a_headroom_takes_its_share_of_the_device_and_a_node_must_exist() {
+    let status = |headroom| {
+        replay(CLEAN, &["--strategy=arena", "--device-size=8M", "--headroom", headroom]).status
+    };
+    assert_eq!(["4M", "6M"].map(status), [0, 1]);
+    replay(CLEAN, &["--node=0"]).refused("--node is for the host provider");
+    assert!(replay(CLEAN, &["--provider=host", "--node=999"]).stderr.contains("NUMA node 999"));
 }

@@ -31,7 +31,7 @@ fn record(seed: u64, config: AnyConfig, log: std::fs::File) -> Stats {
             .unwrap(),
     );
     let mapping = move |_: &u8| {
-        let device = Simulated::new().with_granularity(granularity);
+        let device = Simulated::new().with_granularity(granularity).with_capacity(1 << 40);
         let device = paging
             .into_iter()
             .fold(device, |device, paging| device.with_virtual_memory(2 << 20).with_paging(paging));
@@ -45,6 +45,7 @@ fn record(seed: u64, config: AnyConfig, log: std::fs::File) -> Stats {
         0 => builder = builder.max_size(96 << 20),
         1 => builder = builder.cache_limit(8 << 20),
         2 => builder = builder.release_threshold(64 << 20),
+        3 => builder = builder.headroom((1 << 40) - (256 << 20)),
         _ => {}
     }
     let manager = builder.build().unwrap();

@@ -107,6 +107,7 @@ pub enum After {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ManagerFacts {
     pub max_size: Option<usize>,
+    pub headroom: Option<usize>,
     pub cache_limit: Option<usize>,
     pub release_threshold: Option<usize>,
     pub smallest_region: Option<usize>,
@@ -123,6 +124,8 @@ pub struct KeyFacts {
     pub page_size: Option<usize>,
     pub addresses_per_page: Option<usize>,
     pub pages_per_handle: Option<usize>,
+    /// What the device had free, if the manager has a headroom.
+    pub free: Option<usize>,
     pub smallest_class: Option<usize>,
     pub largest_pooled: Option<usize>,
     pub is_private: bool,

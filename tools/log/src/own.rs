@@ -95,6 +95,7 @@ impl Own {
         ensure!(version == 2, "the log is of version {version}, which needs a newer subpool");
         builder.log.manager = Some(ManagerFacts {
             max_size: detail.number("max_size")?,
+            headroom: detail.number("headroom")?,
             cache_limit: detail.number("cache_limit")?,
             release_threshold: detail.number("release_threshold")?,
             smallest_region: detail.number("smallest_region")?,
@@ -269,6 +270,7 @@ fn key_facts(detail: &Detail<'_>) -> Result<KeyFacts> {
         page_size: detail.number("page_size")?,
         addresses_per_page: detail.number("addresses_per_page")?,
         pages_per_handle: detail.number("pages_per_handle")?,
+        free: detail.number("free")?,
         smallest_class: detail.number("smallest_class")?,
         largest_pooled: detail.number("largest_pooled")?,
         is_private: detail.is_set("private")?,

@@ -38,7 +38,7 @@ public:
     void install(const Options &options) {
         TORCH_CHECK(!get()->initialized(), "subpool: CUDA is already in use; call enable() before any CUDA tensor");
         shared_ = options.max_size || options.log ? std::make_shared<Manager>(options) : nullptr;
-        shares_streams_ = options.shares_streams;
+        options_ = options, options_.log = nullptr;
         if (get() != this) replaced_ = get();
         allocator = this;
         c10::SetAllocator(c10::kCUDA, this);
@@ -53,7 +53,7 @@ public:
             std::lock_guard lock(mutex_);
             if (!devices_[index]) {
                 watch_forks();
-                auto manager = shared_ ? shared_ : std::make_shared<Manager>(Options{0, nullptr, shares_streams_});
+                auto manager = shared_ ? shared_ : std::make_shared<Manager>(options_);
                 std::lock_guard alone(manager->mutex);
                 auto device = std::make_unique<Device>(index, manager);
                 device->books.history = settings_;
@@ -131,6 +131,17 @@ public:
         }
     }
 
+    // Empties the cache of each device on which nothing has been allocated or freed since the last such call.
+    void release_if_idle() {
+        if (!initialized()) return;
+        auto wanted = [](Device &device) {
+            // A graph may have a freed address in it.
+            return !device.has_been_used() && !device.pools.has_graphs() &&
+                   (device.may_have_cache() || device.pools.has_dead(DEFAULT_POOL));
+        };
+        for (Idle &idle : wait_for(wanted)) idle.release_dead_pools(DEFAULT_POOL), idle.empty_cache();
+    }
+
     void enable(bool is_caching) override { is_caching_ = is_caching; }
     bool isEnabled() const override { return is_caching_; }
 
@@ -147,7 +158,8 @@ public:
     void cacheInfo(c10::DeviceIndex index, size_t *largest) override {
         Locked device = at(index);
         subpool_stats stats = device->manager->stats();
-        size_t limit = std::min(device->manager->limit(), stats.reserved + device->memory_info().first);
+        size_t free = device->memory_info().first;
+        size_t limit = std::min(device->manager->limit(), stats.reserved + free - std::min(free, options_.headroom));
         *largest = std::max(*largest, limit - std::min(limit, stats.used));
     }
 
@@ -430,9 +442,8 @@ private:
     void *allocate_cached(c10::DeviceIndex index, const Request &request) {
         if (void *ptr = at(index)->reuse(request)) return ptr;
         void *ptr = nullptr;
-        recover(index, request, [&](Device &device) {
-            return (ptr = device.allocate(request)) || (ptr = device.borrow(request));
-        });
+        recover(index, request,
+                [&](Device &device) { return (ptr = device.allocate(request)) || (ptr = device.borrow(request)); });
         return ptr;
     }
 
@@ -490,7 +501,7 @@ private:
     }
 
     std::shared_ptr<Manager> shared_;
-    bool shares_streams_ = false;
+    Options options_{};
     CUDAAllocator *replaced_ = nullptr;
     std::atomic<int> count_ = 0;
     std::atomic<Device *> devices_[C10_COMPILE_TIME_MAX_GPUS] = {};

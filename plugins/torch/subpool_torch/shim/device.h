@@ -104,6 +104,12 @@ public:
 
     void note_cache() { has_cache_ = true; }
 
+    // Whether a block has been allocated or freed since this was last asked.
+    bool has_been_used() {
+        const Stat &blocks = books.stats.allocation[0];
+        return std::exchange(calls_seen_, blocks.allocated + blocks.freed) != blocks.allocated + blocks.freed;
+    }
+
     void close_later(std::shared_ptr<subpool_import> imported) { closing_.push_back(std::move(imported)); }
 
     // The blocks of a private pool whose tensors exist.
@@ -190,6 +196,7 @@ private:
     double fraction_ = 1;
     // Whether a block has been freed since the cache was last emptied.
     bool has_cache_ = false;
+    int64_t calls_seen_ = 0;
     Recorded recorded_;
     // Freed blocks whose events cannot be recorded yet.
     std::vector<void *> after_capture_;

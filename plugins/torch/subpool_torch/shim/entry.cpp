@@ -1,6 +1,7 @@
 // What Python calls. Each function returns null, or the text of an error, which lasts until the thread's next.
 
 #include "allocator.h"
+#include "pinned.h"
 
 using namespace subpool_torch;
 
@@ -58,9 +59,11 @@ void change_pools(std::list<Idle> devices, const PoolId *id, Change change) {
 #pragma GCC visibility push(default)
 extern "C" {
 
-// There is no maximum size if that is zero, and no log if that is null.
-const char *subpool_torch_start(size_t max_size, const char *log, bool shares_streams) {
-    return attempt([&](Allocator &allocator) { allocator.install({max_size, log, shares_streams}); });
+const char *subpool_torch_start(const Options *options) {
+    return attempt([&](Allocator &allocator) {
+        allocator.install(*options);
+        Pinned::instance().install(options->replaces_pinned);
+    });
 }
 
 // The text lasts until the thread's next such call.
@@ -110,6 +113,10 @@ const char *subpool_torch_maintain() {
         set_thresholds(SIZE_MAX);
         check(status);
     });
+}
+
+const char *subpool_torch_release_if_idle() {
+    return attempt([](Allocator &allocator) { allocator.release_if_idle(); });
 }
 
 const char *subpool_torch_flush_log() {

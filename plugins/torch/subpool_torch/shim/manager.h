@@ -9,12 +9,12 @@
 
 namespace subpool_torch {
 
-// What `enable` was given.
+// What `enable` was given, as `_Options` in Python has it.
 struct Options {
-    // Zero for none.
-    size_t max_size = 0;
-    const char *log = nullptr;
-    bool shares_streams = false;
+    // Both are zero for none.
+    size_t max_size, headroom;
+    const char *log;
+    bool shares_streams, replaces_pinned;
 };
 
 // Each device has one, unless a maximum size or a log spans them all.
@@ -32,6 +32,7 @@ public:
         };
         desc.user = this;
         desc.max_size = options.max_size;
+        desc.headroom = options.headroom;
         // A job may take its part of a shared device at the start, and count on keeping it.
         desc.release_threshold = SIZE_MAX;
         // Only the caller knows whether waiting can help: during a capture it cannot.

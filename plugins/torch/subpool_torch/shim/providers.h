@@ -98,6 +98,13 @@ inline std::shared_ptr<subpool_provider> regions_from(c10::DeviceIndex device, S
             return to.before_free(region) ? (to.free(region), SUBPOOL_OK) : SUBPOOL_UNSUPPORTED;
         });
     };
+    ops.free_memory = [](void *user, subpool_key, size_t *bytes) {
+        return call(user, [&](User &) {
+            size_t total;
+            C10_CUDA_CHECK(cudaMemGetInfo(bytes, &total));
+            return SUBPOOL_OK;
+        });
+    };
     ops.release = [](void *user) { delete static_cast<User *>(user); };
     return own(subpool_provider_destroy, subpool_provider_create, &ops,
                new User{device, std::move(source), std::move(before_free)});

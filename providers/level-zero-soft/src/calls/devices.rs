@@ -48,11 +48,11 @@ calls! {
         count: &mut u32,
         extensions: Array<ze_driver_extension_properties_t>,
     ) {
-        let name = name(ZE_MEMORY_FREE_POLICIES_EXT_NAME);
-        let policies = ze_driver_extension_properties_t { name, version: 0x1_0000 };
-        let offered = (driver.settings.free_policies != 0).then_some(policies);
+        let policies = (driver.settings.free_policies != 0).then_some(ZE_MEMORY_FREE_POLICIES_EXT_NAME);
+        let names = policies.into_iter().chain([ZE_DEVICE_USABLEMEM_SIZE_PROPERTIES_EXT_NAME]);
+        let extension = |text| ze_driver_extension_properties_t { name: name(text), version: 0x1_0000 };
         // SAFETY: the specification ties the array to the count.
-        unsafe { extensions.answer(count, offered.as_slice()) };
+        unsafe { extensions.answer(count, &Vec::from_iter(names.map(extension))) };
         Ok(())
     }
 
@@ -62,11 +62,19 @@ calls! {
         Ok(())
     }
 
-    fn zeDeviceGetProperties(_, device: Handle, properties: &mut ze_device_properties_t) {
+    fn zeDeviceGetProperties(driver, device: Handle, properties: &mut ze_device_properties_t) {
         properties.uuid = [device_index(device)? as u8 + 1; 16];
         properties.r#type = ZE_DEVICE_TYPE_GPU;
         properties.maxMemAllocSize = MAX_ALLOCATION as u64;
         properties.name = name(c"Software device");
+        // SAFETY: this is the only structure that the driver lets a caller chain here.
+        let chained = unsafe { properties.pNext.cast::<ze_device_usablemem_size_ext_properties_t>().as_mut() };
+        if let Some(usable) = chained {
+            let is_known = usable.stype == ZE_STRUCTURE_TYPE_DEVICE_USABLEMEM_SIZE_EXT_PROPERTIES;
+            require(is_known, "an unknown structure is chained")?;
+            let held = driver.memory.held[device_index(device)?];
+            usable.currUsableMemSize = driver.settings.capacity.saturating_sub(held) as u64;
+        }
         Ok(())
     }
 
