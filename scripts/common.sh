@@ -39,6 +39,27 @@ conda_packages() {
         touch "$folder/.complete"
 }
 
+# unpack_debian FOLDER SUITE PACKAGE...: from this machine's Debian mirror, with lists of its own.
+unpack_debian() (
+    local folder=$1 suite=$2 mirror package work
+    shift 2
+    # shellcheck disable=SC2016 # $(REPO_URI) is apt's own syntax
+    mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' |
+        awk '/\/debian(\.list)?\/?$/ && !seen++') && [[ $mirror ]] || exit
+    mkdir -p "$target/rigs" && work=$(mktemp -d "$target/rigs/apt.XXXXXX") || exit
+    trap 'rm -rf "$work"' EXIT
+    cd "$work" && mkdir -p lists/partial || exit
+    echo "deb [arch=amd64] $mirror $suite main" >sources.list
+    local apt=(apt-get -q -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work"
+        -o "Dir::Etc::SourceList=$work/sources.list" -o Dir::Etc::SourceParts=-
+        -o Dir::State::status=/dev/null -o Acquire::Languages=none -o Acquire::Retries=3)
+    "${apt[@]}" update && "${apt[@]}" download "$@" || exit
+    for package in *.deb; do
+        dpkg -x "$package" unpacked || exit
+    done
+    rm -rf "$folder" && mv unpacked "$folder"
+)
+
 # The oldest PyTorch that the wheel supports, in $target/torch.
 have_torch() { wheels torch --no-compile torch==2.11.0 numpy pytest; }
 

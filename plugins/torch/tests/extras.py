@@ -265,15 +265,14 @@ def test_a_growable_tensor_keeps_its_address_and_its_rows():
 
 def test_a_growable_tensor_takes_part_in_a_shortage_and_refuses_what_is_wrong():
     cache = pool.growable((1000, MIB))
-    with room_for(100 * MIB):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            block(100 * MIB)
-        cache.commit(0, 80)
-        with pytest.raises(torch.OutOfMemoryError):
-            cache.commit(0, 200)
-        assert cache.committed_bytes == 80 * MIB
-        cache.decommit(0, 80)
-        block(100 * MIB)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        block(600 * MIB)
+    cache.commit(0, 500)
+    with pytest.raises(torch.OutOfMemoryError):
+        cache.commit(0, 1000)
+    assert cache.committed_bytes == 500 * MIB
+    cache.decommit(0, 500)
+    block(600 * MIB)
     with pytest.raises(IndexError):
         cache.commit(0, 1001)
     with pytest.raises(ValueError, match="no rows"):
@@ -310,3 +309,12 @@ def test_a_forked_worker_can_read_a_pinned_dataset():
     if (child := os.fork()) == 0:
         os._exit(int(dataset[7]))
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+
+
+def test_a_forked_worker_frees_a_pinned_batch_that_has_been_copied():
+    batch = pattern(4 * MIB).pin_memory()
+    batch.to("cuda", non_blocking=True)
+    if (child := os.fork()) == 0:
+        del batch
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0

@@ -73,7 +73,6 @@ def test_offloaded_weights_come_back_as_they_were():
 
 def test_a_forked_worker_frees_what_it_has_inherited():
     batch = pattern(4 * MIB).pin_memory()
-    batch.to("cuda", non_blocking=True)
     if (child := os.fork()) == 0:
         del batch
         gc.collect()
