@@ -12,6 +12,8 @@ mod contract;
 
 mod sync;
 
+mod sanitizers;
+
 mod state;
 
 mod map;
@@ -46,14 +48,16 @@ pub mod strategies;
 pub mod testing;
 pub mod usm;
 
+pub use abilities::Origin;
 pub use backing::{CacheLimit, Contents};
 pub use contract::capabilities::{Capabilities, DeviceId, MemoryType, VirtualMemory};
 pub use contract::copying::Copying;
 pub use contract::pages::{PageHandle, PageHandles};
 pub use contract::provider::{Attachment, Provider, RegionRequest};
+pub use contract::sanitizer::Sanitizer;
 pub use contract::strategy::Strategy;
 pub use contract::stream::{Fence, Stream};
-pub use error::{Error, ErrorKind, Shortage};
+pub use error::{Error, ErrorKind, Shortage, ShortageCause};
 pub use manager::{
     Block, Builder, Checkpoint, Extent, Growable, IdleRelease, Key, Leak, Lookup, ManagerId,
     PoolAllocator, PoolManager, PrivateConfig, PrivatePool, RegionSnapshot, Registry, Report,

@@ -94,6 +94,10 @@ macro_rules! dispatch {
             fn resize(&mut self, span: Span, size: usize) -> Option<Span> {
                 match &mut self.0 { $(Chosen::$name(inner) => inner.resize(span, size)),* }
             }
+
+            fn largest_hole(&self) -> usize {
+                match &self.0 { $(Chosen::$name(inner) => inner.largest_hole()),* }
+            }
         }
     };
 }

@@ -263,6 +263,11 @@ impl Strategy for Bucket {
             }
         }
     }
+
+    fn largest_hole(&self) -> usize {
+        let latest = self.buckets.iter().filter_map(|shelf| shelf.idle.back());
+        latest.map(|region| region.size()).max().unwrap_or(0)
+    }
 }
 
 #[cfg(test)]

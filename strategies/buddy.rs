@@ -251,6 +251,10 @@ impl Strategy for Buddy {
         }
         Some(self.split(region, offset, old, new))
     }
+
+    fn largest_hole(&self) -> usize {
+        self.orders.checked_ilog2().map_or(0, |order| 1 << order)
+    }
 }
 
 #[cfg(test)]

@@ -15,44 +15,49 @@ use std::sync::Arc;
 
 // A standard mutex that is held across a call into the pool would hang the model.
 use loom::sync::Mutex;
-use loom::thread::JoinHandle;
-use subpool::strategies::Bucket;
-use subpool::testing::Simulated;
-use subpool::{Error, PoolManager, Provider, SubPool};
+use subpool::strategies::Arena;
+use subpool::testing::{Simulated, SimulatedStream, model, spawn};
+use subpool::{Error, PoolManager, Provider, StreamHandle, SubPool};
 
-#[derive(Clone, PartialEq, Eq, Hash)]
-enum Access {
-    ReadWrite,
-}
+/// Four of these make a slab, so threads meet in each other's caches. Each block of a slab is an atomic, so
+/// smaller ones make a model slow.
+const SMALL: usize = 16 << 10;
+/// These have spans of their own, so threads meet in a heap.
+const LARGE: usize = 64 << 10;
 
 /// The type under test: a manager that also keeps a name for each block. It is generic over the
 /// provider, so that a model needs no driver.
 struct Adapter<P> {
-    manager: PoolManager<Access, Bucket, P>,
+    manager: PoolManager<(), Arena, P>,
     names: Mutex<BTreeMap<usize, &'static str>>,
 }
 
 impl<P: Provider + Clone> Adapter<P> {
     fn new(provider: P) -> Result<Self, Error> {
-        let manager = PoolManager::builder(move |_| Ok(SubPool::new(provider.clone()))).build()?;
+        let manager = PoolManager::builder(move |()| Ok(SubPool::new(provider.clone()))).build()?;
         Ok(Self { manager, names: Mutex::default() })
     }
 
-    fn allocate(&self, size: usize, name: &'static str) -> Result<NonNull<u8>, Error> {
-        let ptr = self.manager.allocate_raw(&Access::ReadWrite, size, 64)?;
+    fn allocate(
+        &self,
+        size: usize,
+        name: &'static str,
+        stream: &StreamHandle,
+    ) -> Result<NonNull<u8>, Error> {
+        let ptr = self.manager.allocate_async(&(), size, 64, stream)?;
         self.names.lock().unwrap().insert(ptr.addr().get(), name);
         Ok(ptr)
     }
 
     /// # Safety
     ///
-    /// As for [`PoolManager::free`].
-    unsafe fn free(&self, ptr: NonNull<u8>) -> Result<(), Error> {
+    /// As for [`PoolManager::free_async`].
+    unsafe fn free(&self, ptr: NonNull<u8>, stream: &StreamHandle) -> Result<(), Error> {
         // The name goes first: once the block is free, another thread can get its address. Swap
-        // the two steps, and the model finds that.
+        // the two steps, and both models find that.
         self.names.lock().unwrap().remove(&ptr.addr().get());
         // SAFETY: the caller's promise.
-        unsafe { self.manager.free(ptr) }
+        unsafe { self.manager.free_async(ptr, stream) }
     }
 
     fn name(&self, ptr: NonNull<u8>) -> Option<&'static str> {
@@ -60,58 +65,51 @@ impl<P: Provider + Clone> Adapter<P> {
     }
 }
 
-/// Loom's own stacks are too small for a sub-pool. The size is in words.
-fn spawn(body: impl FnOnce() + Send + 'static) -> JoinHandle<()> {
-    loom::thread::Builder::new().stack_size(1 << 16).spawn(body).unwrap()
-}
-
-#[test]
-fn a_reused_address_keeps_its_new_name() {
-    let mut builder = loom::model::Builder::new();
-    // Each further preemption multiplies the time, and two find most bugs.
-    builder.preemption_bound.get_or_insert(2);
-    // Every atomic operation counts as a branch, and a pool makes more than the default allows.
-    builder.max_branches = 20_000;
-    // The first thread's stack cannot be set, so the model runs on a second.
-    builder.check(|| spawn(model).join().unwrap());
-}
-
-/// Runs once for each order of events, so it makes everything anew and does the same every time.
-fn model() {
-    // Every block of a slab is an atomic. One of this size has a region to itself, which is quick.
-    const SIZE: usize = 64 << 10;
-
+/// One thread frees a block on a stream, while another allocates on that stream.
+fn a_reused_address_keeps_its_new_name(size: usize) {
     // A fixed base gives every run the same addresses.
     let adapter = Arc::new(Adapter::new(Simulated::new().with_base(1 << 40)).unwrap());
-    let old = adapter.allocate(SIZE, "old").unwrap();
+    let queue = SimulatedStream::new();
+    let stream = Arc::new(StreamHandle::register(queue.clone()));
+    let old = adapter.allocate(size, "old", &stream).unwrap();
+    queue.stall();
 
-    let shared = adapter.clone();
+    let shared = (adapter.clone(), stream.clone());
     let other = spawn(move || {
-        let new = shared.allocate(SIZE, "new").unwrap();
-        assert_eq!(shared.name(new), Some("new"));
+        let (adapter, stream) = shared;
+        let new = adapter.allocate(size, "new", &stream).unwrap();
+        assert_eq!(adapter.name(new), Some("new"));
         // SAFETY: the block is this thread's, and has no work.
-        unsafe { shared.free(new) }.unwrap();
+        unsafe { adapter.free(new, &stream) }.unwrap();
     });
     // SAFETY: as above.
-    unsafe { adapter.free(old) }.unwrap();
+    unsafe { adapter.free(old, &stream) }.unwrap();
     other.join().unwrap();
 
     // `join` returns before the thread has given up its caches. So `used` is exact here, but
     // `reserved` need not be zero even after a trim.
     assert_eq!(adapter.manager.stats().used, 0);
+    queue.resume();
+}
+
+#[test]
+fn in_a_slab() {
+    model(|| a_reused_address_keeps_its_new_name(SMALL));
+}
+
+#[test]
+fn in_a_heap() {
+    model(|| a_reused_address_keeps_its_new_name(LARGE));
 }
 
 /// The manager and a block are dropped outside the model here, with a thread that never started.
 #[test]
 #[should_panic = "the model's own message"]
 fn a_model_that_fails_does_so_with_its_message() {
-    let mut builder = loom::model::Builder::new();
-    builder.max_branches = 20_000;
-    let model = || {
+    model(|| {
         let adapter = Adapter::new(Simulated::new().with_base(1 << 40)).unwrap();
-        let block = adapter.manager.allocate(&Access::ReadWrite, 64 << 10, 64).unwrap();
+        let block = adapter.manager.allocate(&(), LARGE, 64).unwrap();
         spawn(move || drop((adapter, block)));
         panic!("the model's own message");
-    };
-    builder.check(move || spawn(model).join().unwrap());
+    });
 }

@@ -23,6 +23,8 @@
 mod context;
 mod device;
 mod driver;
+#[cfg(target_os = "linux")]
+mod nvtx;
 mod pages;
 mod peers;
 mod provider;

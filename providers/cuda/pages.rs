@@ -31,8 +31,8 @@ impl Location {
 
 impl Shared {
     fn create(&self, size: usize, properties: &AllocationProperties) -> Result<PageHandle, Error> {
-        // SAFETY: the pointers are to a handle and to properties.
         self.enter(|driver| {
+            // SAFETY: the pointers are to a handle and to properties.
             output(|memory| unsafe { driver.cuMemCreate(memory, size, properties, 0) })
         })
         .map(PageHandle::new)

@@ -277,6 +277,13 @@ unsafe impl Provider for Cuda {
         }
     }
 
+    #[cfg(target_os = "linux")]
+    fn sanitizer(&self) -> Option<&'static dyn crate::Sanitizer> {
+        let tool =
+            (self.memory_type != MemoryType::Host).then(super::nvtx::ComputeSanitizer::get)?;
+        tool.map(|tool| tool as _)
+    }
+
     fn copying(&self) -> Option<&dyn Copying> {
         (self.memory_type == MemoryType::Device).then_some(self)
     }

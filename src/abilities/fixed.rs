@@ -180,6 +180,10 @@ impl Placer for Fixed {
         None
     }
 
+    fn largest_hole(&self) -> usize {
+        self.holes.at_least(0).next_back().map_or(0, |hole| hole.len())
+    }
+
     fn allocate_at(&mut self, span: Span) -> bool {
         let is_shared = self.is_shared(&self.regions[span.region.index()].region);
         let (grown, end) = (&mut self.regions[span.region.index()], span.range().end);

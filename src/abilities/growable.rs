@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::ptr::NonNull;
+use std::slice;
 use std::sync::Arc;
 
 use super::lease::Lease;
@@ -57,7 +58,7 @@ impl GrowableBlock {
         });
         let region = heap.add_growable(held);
         let block = Self { lease: lease.clone(), region, base, capacity, committed: 0 };
-        block.tell("reserve", &[0..capacity], None);
+        block.tell("reserve", slice::from_ref(&(0..capacity)), None);
         Ok(block)
     }
 
@@ -133,7 +134,8 @@ impl GrowableBlock {
                 Ok(mut mapping) => {
                     return match grower.move_and_map(GROWABLE, &mut mapping) {
                         Ok(pending) => {
-                            Ok(Some(heap.end_commit(self.region, parts, (&mapping, pending))))
+                            heap.end_commit(self.region, parts, (&mapping, pending));
+                            Ok(Some(()))
                         }
                         Err(error) => {
                             Drain::new(pool).release_named(heap.abort_commit(
@@ -207,7 +209,7 @@ impl Drop for GrowableBlock {
         }
         let decommitted = self.decommit(0..self.capacity, None);
         self.pool().budget().note(decommitted);
-        self.tell("unreserve", &[0..self.capacity], None);
+        self.tell("unreserve", slice::from_ref(&(0..self.capacity)), None);
         self.pool().backing.map.spanless.remove(self.base.addr().get());
         Drain::new(self.pool()).release_named(self.heap().remove_growable(self.region));
     }

@@ -4,6 +4,7 @@
 //! says which can go together.
 
 mod capture;
+mod debugging;
 #[cfg(target_os = "linux")]
 mod export;
 mod fixed;
@@ -13,6 +14,8 @@ mod private;
 mod sleep;
 
 pub(crate) use capture::Capture;
+pub use debugging::Origin;
+pub(crate) use debugging::{Origins, Sanitizing};
 #[cfg(target_os = "linux")]
 pub(crate) use export::{Exported, share};
 pub(crate) use fixed::Pin;

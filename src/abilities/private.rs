@@ -26,7 +26,8 @@ pub(crate) fn private_blueprint(blueprint: Blueprint, is_virtual: bool) -> (Blue
     let new_strategy =
         Arc::new(move || Box::new(Fixed::new(page, largest_shared, theirs.clone())) as _);
     let plan = Plan { keeps_memory: true, slack: blueprint.plan.slack, ..Plan::new() };
-    (Blueprint { plan, new_strategy, ..blueprint }, pin)
+    // A graph uses its blocks long after they were freed.
+    (Blueprint { plan, new_strategy, sanitizer: None, ..blueprint }, pin)
 }
 
 /// The blocks that are live, and those that are put off.

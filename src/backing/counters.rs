@@ -33,6 +33,9 @@ impl Gauge {
     }
 }
 
+/// A count on which nothing depends, so that loom need not see it.
+type Tally = std::sync::atomic::AtomicU64;
+
 /// The counters of one sub-pool, or their sums over a manager.
 #[derive(Default)]
 pub(crate) struct Counters {
@@ -45,6 +48,8 @@ pub(crate) struct Counters {
     pub(crate) provider_frees: AtomicU64,
     pub(crate) provider_calls: AtomicU64,
     pub(crate) pages_moved: AtomicU64,
+    pub(crate) allocations: Tally,
+    pub(crate) largest_request: Tally,
 }
 
 impl Counters {
@@ -104,6 +109,22 @@ impl Account {
         }
     }
 
+    pub(crate) fn add_allocations(&self, count: u64) {
+        for counters in self.both() {
+            counters.allocations.fetch_add(count, Relaxed);
+        }
+    }
+
+    /// Notes that there is a block of `size`.
+    #[inline]
+    pub(crate) fn note_size(&self, size: usize) {
+        if size as u64 > self.own.largest_request.load(Relaxed) {
+            for counters in self.both() {
+                counters.largest_request.fetch_max(size as u64, Relaxed);
+            }
+        }
+    }
+
     pub(crate) fn reserved(&self) -> usize {
         self.own.reserved.now() as usize
     }
@@ -113,27 +134,30 @@ impl Account {
     }
 }
 
-/// Used bytes that the shared counters do not have yet, so that a thread seldom writes to those.
+/// Used bytes and allocations that the shared counters do not have yet, so that a thread seldom writes to those.
 ///
-/// It stays between zero and two batches, so the shared peak can lag, but never overshoots.
+/// The bytes stay between zero and two batches, so the shared peak can lag, but never overshoots.
 #[derive(Default)]
 pub(crate) struct LocalCount {
     bytes: usize,
     /// The most that has been compared with the peaks since the shared counters last heard of it.
     compared: usize,
+    allocations: u64,
 }
 
 impl LocalCount {
     /// The batch for blocks of slabs.
     pub(crate) const BATCH: usize = 256 << 10;
 
-    /// Adds `bytes`, unless the shared counters would have to hear of it.
+    /// Counts a block of `bytes`, unless the shared counters would have to hear of it.
     #[inline(always)]
     pub(crate) fn try_add(&mut self, bytes: usize) -> bool {
-        Some(self.bytes + bytes)
-            .filter(|&sum| sum <= 2 * Self::BATCH)
-            .map(|sum| self.bytes = sum)
-            .is_some()
+        let fits = self.bytes + bytes <= 2 * Self::BATCH;
+        if fits {
+            self.bytes += bytes;
+            self.allocations += 1;
+        }
+        fits
     }
 
     /// Subtracts `bytes`, on the same condition.
@@ -142,9 +166,16 @@ impl LocalCount {
         self.bytes.checked_sub(bytes).map(|rest| self.bytes = rest).is_some()
     }
 
-    /// Adds `bytes`, and publishes a new peak.
+    /// Counts a block of `bytes`, and publishes a new peak.
     #[inline(always)]
     pub(crate) fn add(&mut self, bytes: usize, batch: usize, account: &Account) {
+        self.allocations += 1;
+        self.grow(bytes, batch, account);
+    }
+
+    /// The same for more bytes of a block that has been counted.
+    #[inline(always)]
+    pub(crate) fn grow(&mut self, bytes: usize, batch: usize, account: &Account) {
         self.bytes += bytes;
         if self.bytes > self.compared {
             self.compare(batch, account);
@@ -179,6 +210,15 @@ impl LocalCount {
 
     pub(crate) fn publish(&mut self, account: &Account) {
         self.publish_all_but(0, account);
+        self.settle(account);
+    }
+
+    /// Publishes the count of allocations, and returns the bytes that are unpublished.
+    pub(crate) fn settle(&mut self, account: &Account) -> usize {
+        if self.allocations > 0 {
+            account.add_allocations(std::mem::take(&mut self.allocations));
+        }
+        self.bytes
     }
 
     #[cold]

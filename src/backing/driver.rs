@@ -1,22 +1,37 @@
 //! The one way into a provider.
 
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::budget::Budget;
 use super::counters::Account;
 use crate::contract::provider::Provider;
+use crate::contract::sanitizer::Sanitizer;
 use crate::error::{Error, ErrorKind, contain};
 
 /// A provider whose calls are counted, cannot panic, and end when its manager is abandoned.
 pub(crate) struct Driver {
     provider: Arc<dyn Provider>,
+    sanitizer: Option<&'static dyn Sanitizer>,
     pub(crate) budget: Arc<Budget>,
     pub(crate) account: Account,
 }
 
 impl Driver {
-    pub(super) fn new(provider: Arc<dyn Provider>, budget: Arc<Budget>, account: Account) -> Self {
-        Self { provider, account, budget }
+    pub(super) fn new(
+        provider: Arc<dyn Provider>,
+        sanitizer: Option<&'static dyn Sanitizer>,
+        budget: Arc<Budget>,
+        account: Account,
+    ) -> Self {
+        Self { provider, sanitizer, account, budget }
+    }
+
+    /// Has a sanitizer, if there is one, allow any use of `bytes`, ahead of the provider's.
+    #[inline]
+    pub(super) fn unguard(&self, bytes: NonNull<[u8]>) {
+        let start = bytes.addr().get();
+        self.sanitizer.inspect(|sanitizer| sanitizer.forget(start..start + bytes.len()));
     }
 
     /// Asks something that is no call into the driver proper, and so is not counted.
@@ -40,7 +55,10 @@ impl Driver {
         call: impl FnOnce(&dyn Provider) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let result = self.try_call(call).unwrap_or(Ok(()));
-        result.map_err(|error| error.context("cannot release memory"))
+        // From a free, that kind says that the block is still live.
+        let kind_of =
+            |kind| if kind == ErrorKind::InvalidPointer { ErrorKind::Provider } else { kind };
+        result.map_err(|error| error.map_kind(kind_of).context("cannot release memory"))
     }
 
     #[inline]
@@ -50,7 +68,14 @@ impl Driver {
     ) -> Option<Result<T, Error>> {
         self.budget.call(|| {
             self.account.count(1, |counters| &counters.provider_calls);
+            // A provider may be a pool itself, whose limit and whose sleep are not this one's.
+            let kind_of = |kind| match kind {
+                ErrorKind::LimitExceeded => ErrorKind::OutOfMemory,
+                ErrorKind::Asleep | ErrorKind::Strategy => ErrorKind::Provider,
+                kind => kind,
+            };
             contain(ErrorKind::Provider, || call(&*self.provider))?
+                .map_err(|error| error.map_kind(kind_of))
         })
     }
 

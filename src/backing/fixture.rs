@@ -38,7 +38,7 @@ impl Backing {
         let budget = Arc::new(Budget::new(Settings { max_size, ..Settings::default() }));
         let (capabilities, map) = (provider.capabilities(), AddressMap::new());
         let provider = Arc::new(provider);
-        let source = Source { provider, capabilities, keeps_memory: false };
+        let source = Source { provider, capabilities, sanitizer: None, keeps_memory: false };
         let commons = Commons { map, budget, groups: Default::default() };
         Arc::new(Self::new(source, commons, State::new(Setup::default()), Weak::<Nobody>::new()))
     }

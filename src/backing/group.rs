@@ -48,6 +48,7 @@ pub(crate) struct Usage {
     pub(crate) pending: usize,
     /// Pending and idle bytes together.
     pub(crate) not_live: usize,
+    pub(crate) largest_hole: usize,
 }
 
 /// In [`Group::releases`], one capture. The bits below it count the releases under way.

@@ -15,6 +15,7 @@ use super::unreleased::Unreleased;
 use crate::contract::PAGE;
 use crate::contract::capabilities::{Capabilities, VirtualMemory};
 use crate::contract::provider::Provider;
+use crate::contract::sanitizer::Sanitizer;
 use crate::error::{Error, ErrorKind};
 use crate::map::AddressMap;
 use crate::state::State;
@@ -35,6 +36,7 @@ pub(crate) struct Source {
     pub(crate) provider: Arc<dyn Provider>,
     pub(crate) capabilities: Capabilities,
     pub(crate) keeps_memory: bool,
+    pub(crate) sanitizer: Option<&'static dyn Sanitizer>,
 }
 
 /// What a sub-pool shares with others.
@@ -69,7 +71,7 @@ pub(crate) struct Backing {
 
 impl Backing {
     pub(crate) fn new(
-        Source { provider, capabilities, keeps_memory }: Source,
+        Source { provider, capabilities, keeps_memory, sanitizer }: Source,
         Commons { map, budget, groups }: Commons,
         state: Arc<State>,
         member: Weak<dyn Member>,
@@ -77,7 +79,7 @@ impl Backing {
         let on_device = groups[Among::Device as usize].reserved.clone();
         let account = Account::new(budget.totals.clone(), on_device);
         let in_pages = capabilities_in_pages(&capabilities).filter(|_| budget.settings.may_sleep);
-        let driver = Driver::new(provider, budget, account);
+        let driver = Driver::new(provider, sanitizer, budget, account);
         let pages = Pages::new(
             driver.ask(Paging::of).unwrap_or(Paging::OneByOne),
             capabilities.virtual_memory().map_or(PAGE, VirtualMemory::page_size),

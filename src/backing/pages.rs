@@ -148,6 +148,7 @@ impl Pages {
     /// As for [`Self::remove`].
     unsafe fn remove_entry(&self, driver: &Driver, entry: &Entry) -> Result<usize, Error> {
         let (handle, size) = (self.handles.lock().handle(entry), entry.pages.len());
+        driver.unguard(entry.pages);
         if let Some(memory) = handle.memory.filter(|_| entry.is_mapped) {
             // SAFETY: the caller's promise.
             let unmap = || unsafe { self.paging.unmap(driver, entry.start(), memory) };

@@ -64,8 +64,8 @@ impl Paging {
         let count = pages.len() / page_size;
         let created = driver.call(|provider| match self.has_handles() {
             true => handles_of(provider)?.create_pages(count),
-            // SAFETY: the caller's promise.
             false => {
+                // SAFETY: the caller's promise.
                 unsafe { provider.map(pages.cast(), pages.len()) }.map(|()| PageHandle::new(0))
             }
         });

@@ -47,6 +47,7 @@ impl Backing {
             return;
         };
         self.map.remove_region(region.base.addr().get());
+        self.driver.unguard(NonNull::slice_from_raw_parts(region.base, region.bytes()));
         self.offer(release, released);
         self.regions.fetch_sub(1, SeqCst);
     }

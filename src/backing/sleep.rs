@@ -53,6 +53,8 @@ impl Backing {
     ) -> Result<(), Error> {
         let (gate, _no_capture) = (self.gate()?, self.begin_release().ok_or_else(capturing)?);
         let _alone = gate.pass_alone();
+        let handles = self.pages.handles.lock().by_handle();
+        handles.iter().flatten().for_each(|entry| self.driver.unguard(entry.pages));
         if contents == Contents::Keep && !permit.is_away {
             // SAFETY: the caller's promise.
             unsafe { self.save_contents() }?;

@@ -246,7 +246,8 @@ impl ThreadCaches {
 
     /// The used bytes that the shared counters do not have.
     pub(crate) fn unpublished(&self) -> usize {
-        self.all().iter().map(|cache| cache.lock().local.used.unpublished()).sum()
+        let account = self.shared.backing.account();
+        self.all().iter().map(|cache| cache.lock().local.used.settle(account)).sum()
     }
 
     #[cfg(feature = "testing")]

@@ -5,6 +5,7 @@ pub(crate) mod copying;
 pub(crate) mod pages;
 pub(crate) mod provider;
 pub(crate) mod reclaim;
+pub(crate) mod sanitizer;
 #[cfg(target_os = "linux")]
 pub(crate) mod sharing;
 mod sizes;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::capabilities::Capabilities;
 use super::copying::Copying;
 use super::pages::PageHandles;
+use super::sanitizer::Sanitizer;
 #[cfg(target_os = "linux")]
 use super::sharing::Sharing;
 use crate::error::{Error, ErrorKind};
@@ -178,6 +179,12 @@ pub unsafe trait Provider: Send + Sync + 'static {
         None
     }
 
+    /// The tool that checks a device's accesses to this memory, if the program runs under one. Of memory that
+    /// the CPU may touch, a manager tells AddressSanitizer and Valgrind by itself.
+    fn sanitizer(&self) -> Option<&'static dyn Sanitizer> {
+        None
+    }
+
     /// Copies to and from the host, for memory that the CPU may not touch.
     fn copying(&self) -> Option<&dyn Copying> {
         None
@@ -253,6 +260,10 @@ unsafe impl<P: Provider + ?Sized> Provider for Arc<P> {
 
     fn free_memory(&self) -> Option<usize> {
         P::free_memory(self)
+    }
+
+    fn sanitizer(&self) -> Option<&'static dyn Sanitizer> {
+        P::sanitizer(self)
     }
 
     fn copying(&self) -> Option<&dyn Copying> {

@@ -107,6 +107,12 @@ pub trait Strategy: Send + 'static {
         let _ = (span, size);
         None
     }
+
+    /// About the size of the largest free span that has memory, for [`Stats`](crate::Stats::largest_hole).
+    /// It should take no walk over all spans. Zero by default.
+    fn largest_hole(&self) -> usize {
+        0
+    }
 }
 
 /// The part of [`Strategy`] that the core calls, so that only the manager's type is generic. The
@@ -118,6 +124,10 @@ pub(crate) trait Placer: Send {
     fn free_unmapped(&mut self, span: Span, gaps: &[Range<usize>]);
     fn reclaim(&mut self, reclaim: &mut Reclaim<'_>);
     fn resize(&mut self, span: Span, size: usize) -> Option<Span>;
+
+    fn largest_hole(&self) -> usize {
+        0
+    }
 
     /// The same as `allocate` for a quick request for one block, which the compiler can then count on.
     fn allocate_quickly(&mut self, size: usize, align: usize) -> Placement {
@@ -154,6 +164,10 @@ impl<S: Strategy> Placer for S {
 
     fn resize(&mut self, span: Span, size: usize) -> Option<Span> {
         Strategy::resize(self, span, size)
+    }
+
+    fn largest_hole(&self) -> usize {
+        Strategy::largest_hole(self)
     }
 }
 

@@ -118,9 +118,9 @@ impl Lanes {
     /// Visits every lane, and returns the used bytes that the shared counters do not have.
     pub(super) fn inspect(&self, mut visit: impl FnMut(&Lane)) -> usize {
         let shards = self.shards.iter().filter_map(OnceBox::get).map(|shared| shared.shard.lock());
-        let unpublished = |shard: Guard<'_, Shard>| {
+        let unpublished = |mut shard: Guard<'_, Shard>| {
             shard.front.iter().chain(shard.others.values()).for_each(&mut visit);
-            shard.used.unpublished()
+            shard.used.settle(self.backing.account())
         };
         shards.map(unpublished).sum()
     }

@@ -97,6 +97,12 @@ impl Error {
         self.with_suffix(shortage)
     }
 
+    #[cold]
+    pub(crate) fn map_kind(mut self, change: impl FnOnce(ErrorKind) -> ErrorKind) -> Self {
+        self.0.kind = change(self.0.kind);
+        self
+    }
+
     /// Puts what was being done in front of the cause.
     #[cold]
     pub(crate) fn context(mut self, doing: impl fmt::Display) -> Self {

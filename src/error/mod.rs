@@ -5,4 +5,4 @@ mod shortage;
 
 pub(crate) use failure::contain;
 pub use failure::{Error, ErrorKind};
-pub use shortage::Shortage;
+pub use shortage::{Shortage, ShortageCause};

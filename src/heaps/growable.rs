@@ -122,7 +122,7 @@ impl HeapRef<'_> {
         let mut heap = self.lock();
         heap.end_mapping(region, mapping, pending.as_ref());
         for part in parts {
-            heap.count_used(part.len());
+            heap.count_growth(part.len());
             [part.start, part.end].into_iter().for_each(|edge| heap.regions[region].join_at(edge));
         }
     }

@@ -77,6 +77,11 @@ impl Heap {
         self.used.add(bytes, self.reserved / UNPUBLISHED_SHARE, self.backing.account());
     }
 
+    /// Counts more bytes of a block that is live already.
+    pub(super) fn count_growth(&mut self, bytes: usize) {
+        self.used.grow(bytes, self.reserved / UNPUBLISHED_SHARE, self.backing.account());
+    }
+
     #[inline(always)]
     pub(super) fn count_unused(&mut self, bytes: usize) {
         self.used.subtract(bytes, self.reserved / UNPUBLISHED_SHARE, self.backing.account());
@@ -173,6 +178,7 @@ impl Heap {
             &SpanInfo { owner: self.owner, base, region, heap: self.index, span, cut },
         );
         held.attachment.iter().for_each(|attachment| record.attach(attachment));
+        self.backing.account().note_size(record.block_size());
         if cut.is_none() {
             self.count_used(span.size);
         }

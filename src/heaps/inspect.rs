@@ -7,6 +7,7 @@ use super::heap::Heap;
 use super::owner::Heaps;
 use super::region::HeapRegion;
 use crate::contract::span::Span;
+use crate::error::{ErrorKind, contain};
 use crate::map::SpanRef;
 
 /// One region as it is now, in addresses.
@@ -31,6 +32,7 @@ pub(crate) struct HeapBytes {
     pub(crate) pending: usize,
     /// Used bytes that the shared counters do not have.
     pub(crate) unpublished: usize,
+    pub(crate) largest_hole: usize,
 }
 
 #[cfg(feature = "testing")]
@@ -54,6 +56,11 @@ impl HeapRegion {
 }
 
 impl Heap {
+    fn largest_hole(&self) -> usize {
+        let in_strategy = contain(ErrorKind::Strategy, || self.strategy.largest_hole());
+        in_strategy.unwrap_or(0).max(self.parking.largest())
+    }
+
     pub(super) fn pending_under(&self, span: Span) -> Vec<Range<usize>> {
         let entries = self.regions[span.region].pending.overlapping(span.range());
         let pending = entries.filter(|(_, ticket)| !ticket.is_complete());
@@ -131,11 +138,12 @@ impl Heap {
 impl Heaps {
     pub(crate) fn bytes(&self) -> HeapBytes {
         let mut bytes = HeapBytes::default();
-        for heap in self.iter().map(|heap| heap.lock()) {
+        for mut heap in self.iter().map(|heap| heap.lock()) {
+            bytes.largest_hole = bytes.largest_hole.max(heap.largest_hole());
             bytes.in_spans += heap.in_use;
             // A span counts as out while its pages are being mapped.
             bytes.outside_spans += heap.reserved.saturating_sub(heap.in_use);
-            bytes.unpublished += heap.used.unpublished();
+            bytes.unpublished += heap.used.settle(self.backing.account());
             if heap.tickets().next().is_some() {
                 bytes.pending += heap.regions.iter().map(HeapRegion::pending_bytes).sum::<usize>();
             }

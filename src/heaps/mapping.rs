@@ -103,7 +103,8 @@ impl Heap {
         let span = record.span();
         self.backing.map.enter(record, record.first_block().ptr().addr().get(), span.size);
         self.count_unused(record.block_size());
-        self.count_used(span.size);
+        self.count_growth(span.size);
+        self.backing.account().note_size(span.size);
         record.set_size(span.size);
         self.backing.note_idle();
         self.after_free(span, Ok(false))

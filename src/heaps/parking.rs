@@ -108,7 +108,13 @@ impl Parking {
     }
 
     pub(super) fn pop_largest(&mut self) -> Option<SpanRef> {
-        self.stacks.as_mut()?.pop_largest()
+        let stacks = self.stacks.as_mut()?;
+        stacks.pop_if(stacks.last_bin()?, |_| true)
+    }
+
+    /// The size of the span that that would give, or zero.
+    pub(super) fn largest(&self) -> usize {
+        self.stacks.as_ref().and_then(|stacks| Some(stacks.tops[stacks.last_bin()?].1)).unwrap_or(0)
     }
 
     #[cfg(feature = "testing")]
@@ -168,8 +174,8 @@ impl Stacks {
         (near != 0).then(|| self.pop_if(bin + near.trailing_zeros() as usize, is_aligned))?
     }
 
-    fn pop_largest(&mut self) -> Option<SpanRef> {
+    fn last_bin(&self) -> Option<usize> {
         let word = self.bits.iter().rposition(|&bits| bits != 0)?;
-        self.pop_if(64 * word + self.bits[word].ilog2() as usize, |_| true)
+        Some(64 * word + self.bits[word].ilog2() as usize)
     }
 }

@@ -38,7 +38,9 @@ impl Unpooled {
         self.in_spans += size;
         self.in_regions += held.size();
         self.regions.insert(record, held);
+        backing.account().note_size(record.block_size());
         if cut.is_none() {
+            backing.account().add_allocations(1);
             backing.account().add_used(size as isize);
         }
         record

@@ -50,7 +50,7 @@ impl Holes {
     }
 
     /// The holes of `size` or more, the smallest first.
-    pub(crate) fn at_least(&self, size: usize) -> impl Iterator<Item = Range<usize>> {
+    pub(crate) fn at_least(&self, size: usize) -> impl DoubleEndedIterator<Item = Range<usize>> {
         self.by_size.range((size, 0)..).map(|&(size, start)| start..start + size)
     }
 

@@ -3,6 +3,7 @@
 use std::alloc::Layout;
 use std::ptr::{self, NonNull};
 
+use super::block::Block;
 use super::handle::SubPoolHandle;
 use crate::error::{Error, ErrorKind};
 
@@ -45,7 +46,10 @@ impl PoolAllocator {
             return NonNull::new(ptr::without_provenance_mut(layout.align()))
                 .map(|ptr| bytes(ptr, 0));
         }
-        let block = self.0.allocate(layout.size(), layout.align()).ok()?;
+        if let Some(block) = self.0.pool().allocate_cached(layout.size(), layout.align()) {
+            return Some(bytes(block.ptr(), block.span.block_size()));
+        }
+        let block = Block(self.0.allocate_uncached(layout.size(), layout.align()).ok()?);
         let size = block.size();
         Some(bytes(block.into_raw(), size))
     }
@@ -74,12 +78,13 @@ impl PoolAllocator {
         if let Some(live) = &live {
             // A block that would be left less than half full moves, unless it can shrink.
             let fits = (live.view.size / 2..=live.view.size).contains(&new.size());
-            if fits || live.resize(new.size()) {
+            // A sanitizer must hear of the new size.
+            if (fits && live.pool().blueprint.sanitizer.is_none()) || live.resize(new.size()) {
                 live.note_size(new.size());
                 return Some(bytes(live.view.base, live.view.block.span.block_size()));
             }
         }
-        let stay = live.map(|live| bytes(live.view.base, live.view.size));
+        let stay = live.map(|live| bytes(live.view.base, live.view.usable_size()));
         let Some(moved) = self.get(new) else { return stay.filter(|old| new.size() <= old.len()) };
         // SAFETY: the CPU has access to both blocks, which are distinct and at least this long.
         unsafe { moved.cast::<u8>().copy_from_nonoverlapping(ptr, old.size().min(new.size())) };

@@ -40,10 +40,11 @@ impl Block {
         self.0.ptr()
     }
 
-    /// The usable size, which is at least what was asked for.
+    /// The usable size, which is at least what was asked for. Under a [sanitizer](crate::Builder::sanitizers)
+    /// it is just that.
     #[inline]
     pub fn size(&self) -> usize {
-        self.0.span.block_size()
+        self.0.usable_size()
     }
 
     /// The provider's [value](crate::Provider::attachment) for the block's region, if that is a `T`.

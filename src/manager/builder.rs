@@ -123,6 +123,22 @@ impl<K: Key, S, P> Builder<K, S, P> {
         self
     }
 
+    /// Whether a program that runs under AddressSanitizer, Valgrind or the provider's
+    /// [sanitizer](Provider::sanitizer) tells that of each block, so that it reports overflows and uses after
+    /// free. Blocks then have a red zone, which counts as used, and calls leave the fast path. On by default;
+    /// it costs nothing without such a tool.
+    pub fn sanitizers(mut self, wanted: bool) -> Self {
+        self.settings.sanitizers = wanted;
+        self
+    }
+
+    /// Whether each block has a backtrace, and can have a [name](PoolManager::name_block), for the report of
+    /// [`close`](PoolManager::close). An allocation then takes microseconds. Off by default.
+    pub fn origins(mut self, wanted: bool) -> Self {
+        self.settings.origins = wanted;
+        self
+    }
+
     /// Whether newly reserved memory is zeroed. Reused memory is not. Off by default.
     pub fn zeroed(mut self, zeroed: bool) -> Self {
         self.settings.zeroed = zeroed;

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
+use crate::abilities::Origins;
 use crate::backing::{Budget, Group, Settings};
 use crate::error::Error;
 use crate::map::Tag;
@@ -35,6 +36,7 @@ pub(super) struct Family {
     pub(super) budget: Arc<Budget>,
     pub(super) group: Arc<Group>,
     pub(super) pools: Roster,
+    pub(super) origins: Option<Arc<Origins>>,
     /// Held while the sub-pools' copies are brought into line.
     tag: Mutex<Option<Tag>>,
     /// Held while a sub-pool joins, so that a close misses none.
@@ -44,6 +46,7 @@ pub(super) struct Family {
 impl Family {
     pub(super) fn new(settings: Settings, tag: Option<Tag>) -> Self {
         Self {
+            origins: settings.origins.then(Arc::default),
             budget: Arc::new(Budget::new(settings)),
             pools: Roster::default(),
             group: Arc::default(),

@@ -81,7 +81,7 @@ impl SubPoolHandle {
     }
 
     #[inline(never)]
-    fn allocate_uncached(&self, size: usize, align: usize) -> Result<BlockRef, Error> {
+    pub(super) fn allocate_uncached(&self, size: usize, align: usize) -> Result<BlockRef, Error> {
         let ready = self.pool().allocate_ready(size, align, None)?;
         ready.map_or_else(|| self.lease.allocate_slowly(Request { size, align, stream: None }), Ok)
     }
@@ -131,7 +131,7 @@ impl SubPoolHandle {
         let found = self.map().find(ptr.addr())?;
         let is_ours =
             found.base.addr().get() == ptr.addr() && found.belongs_to(Some(self.pool().manager_id));
-        (is_ours && found.is_current()).then_some(found.size)
+        Some(found.usable_size()).filter(|_| is_ours && found.is_current())
     }
 
     /// Frees a block of any sub-pool of the same manager.

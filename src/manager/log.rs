@@ -223,16 +223,13 @@ impl KeyLog {
 }
 
 impl Observer for KeyLog {
-    fn sees_calls(&self) -> bool {
-        true
-    }
-
     fn call(&self, call: Call<'_>) {
         let (log, key) = (&self.log, self.key);
         let name = |timeline: Option<&Timeline>| timeline.map_or(0, |timeline| log.name(timeline));
         thread::claim_slot();
         match call {
-            Call::Allocate(Request { size, align, stream }, address) => {
+            Call::Allocate(Request { size, align, stream }, block) => {
+                let address = block.map(|block| block.ptr().addr().get());
                 let stream = name(stream.map(|stream| &**stream));
                 log.add(if address.is_some() { "allocate" } else { "allocate failure" }, |state| {
                     state.sizes.extend(address.map(|address| (address, size)));

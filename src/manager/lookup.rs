@@ -89,7 +89,7 @@ impl Lookup {
     }
 
     pub(super) fn new((view, label): (BlockView, LabelRef)) -> Self {
-        let BlockView { base, size, region, .. } = view;
+        let (base, size, region) = (view.base, view.usable_size(), view.region);
         let extras = view.has_notes().then(|| {
             let (requested_size, attachment) = view.notes();
             Extras { is_imported: false, requested_size, attachment }

@@ -20,12 +20,13 @@ use super::lookup::{Lookup, ManagerId};
 use super::private::{PrivateConfig, PrivatePool};
 use super::registry::Registry;
 use super::snapshot::{Leak, Report, SubPoolSnapshot};
+use crate::abilities::Sanitizing;
 use crate::backing::Settings;
 use crate::caches::Classes;
 use crate::contract::provider::Provider;
 use crate::contract::strategy::Strategy;
 use crate::contract::stream::Fence;
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 use crate::map::{AddressMap, Identity, Tag};
 use crate::order::StreamHandle;
 use crate::pool::{Blueprint, Pool, Request, Scope, Stats};
@@ -171,8 +172,17 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
     fn add_pool(&self, blueprint: Blueprint, identity: Identity) -> Result<SubPoolHandle, Error> {
         let Inner { registry, family, log, .. } = &*self.inner;
         let log = log.as_ref().map(|log| log.open(&blueprint, &family.budget.settings));
-        let pool = (registry.add_pool(blueprint, log.clone(), identity, family))
-            .inspect_err(|_| log.iter().for_each(|log| log.retired(Stats::default())))?;
+        let sanitizing =
+            blueprint.sanitizer.map(|sanitizer| Arc::new(Sanitizing::new(sanitizer)) as _);
+        let observers =
+            [log.clone(), sanitizing, family.origins.clone().map(|origins| origins as _)];
+        let pool = (registry.add_pool(
+            blueprint,
+            observers.into_iter().flatten().collect(),
+            identity,
+            family,
+        ))
+        .inspect_err(|_| log.iter().for_each(|log| log.retired(Stats::default())))?;
         let handle = SubPoolHandle::new(pool);
         family.enrol(&handle.lease.pool).map(|()| handle)
     }
@@ -248,12 +258,14 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
         }
         let mut errors = [self.inner.family.budget.take_unreported(), errors].concat();
         errors.extend(self.flush_log().err());
+        let origin = |address| self.inner.family.origins.as_ref()?.of(address);
         let leaks =
             self.snapshot().into_iter().flat_map(|SubPoolSnapshot { key, regions, .. }| {
-                regions
-                    .into_iter()
-                    .flat_map(|region| region.blocks)
-                    .map(move |block| Leak { key: key.clone(), block })
+                regions.into_iter().flat_map(|region| region.blocks).map(move |block| Leak {
+                    key: key.clone(),
+                    block,
+                    origin: origin(block.address),
+                })
             });
         Report { leaks: leaks.collect(), errors }
     }
@@ -345,6 +357,20 @@ impl<K, S, P> PoolManager<K, S, P> {
         let fences = fences.into_iter().collect();
         // SAFETY: the caller's promise.
         unsafe { self.scope().claim(ptr) }?.free_after(fences)
+    }
+
+    /// Gives the block at `ptr` a name for the report of [`close`](Self::close). It does nothing unless the
+    /// manager keeps [origins](crate::Builder::origins).
+    ///
+    /// # Errors
+    ///
+    /// It does keep them, and none of its live blocks starts at `ptr`.
+    pub fn name_block(&self, ptr: *const u8, name: &str) -> Result<(), Error> {
+        if self.inner.family.origins.as_ref().is_none_or(|origins| origins.name(ptr.addr(), name)) {
+            return Ok(());
+        }
+        let message = format!("cannot name {ptr:p}: no live block of this manager starts there");
+        Err(Error::new(ErrorKind::InvalidPointer, message))
     }
 
     /// The id that lookup reports for this manager's blocks.

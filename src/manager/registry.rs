@@ -57,13 +57,13 @@ impl Registry {
     pub(super) fn add_pool(
         &self,
         blueprint: Blueprint,
-        log: Option<Arc<dyn Observer>>,
+        observers: Vec<Arc<dyn Observer>>,
         identity: Identity,
         family: &Family,
     ) -> Result<Arc<Pool>, Error> {
         let groups = [family.group.clone(), self.group_of(identity.device)];
         let commons = Commons { map: self.map.clone(), budget: family.budget.clone(), groups };
-        let pool = Pool::new(blueprint, log, identity, commons)?;
+        let pool = Pool::new(blueprint, observers, identity, commons)?;
         self.members.pools.add(&pool);
         Ok(pool)
     }

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::abilities::Origin;
 use crate::error::Error;
 use crate::pool::{Pool, Stats};
 
@@ -66,6 +67,8 @@ pub struct Leak<K> {
     pub key: K,
     /// Its address and usable size.
     pub block: Extent,
+    /// Its name and its backtrace, if the manager [keeps those](crate::Builder::origins).
+    pub origin: Option<Origin>,
 }
 
 /// What [`PoolManager::close`](crate::PoolManager::close) found. It displays as a leak report.
@@ -96,8 +99,12 @@ impl<K: fmt::Debug> fmt::Display for Report<K> {
             self.leaks.len(),
             self.errors.len()
         )?;
-        for Leak { key, block: Extent { address, size } } in self.leaks.iter().take(NAMED) {
+        for Leak { key, block: Extent { address, size }, origin } in self.leaks.iter().take(NAMED) {
             write!(f, "\n  {size} bytes at {address:#x}, under {key:?}")?;
+            if let Some(Origin { name, backtrace }) = origin {
+                name.iter().try_for_each(|name| write!(f, ", named {name:?}"))?;
+                write!(f, ", from\n{backtrace}")?;
+            }
         }
         if self.leaks.len() > NAMED {
             write!(f, "\n  and {} more", self.leaks.len() - NAMED)?;

@@ -9,6 +9,7 @@ use crate::contract::provider::Provider;
 use crate::contract::strategy::{Placer, Strategy};
 use crate::error::{Error, ErrorKind, contain};
 use crate::pool::{Blueprint, Observer};
+use crate::sanitizers;
 
 /// The description of a sub-pool: a provider, and the settings of the strategy.
 ///
@@ -104,7 +105,11 @@ impl<S: Strategy, P: Provider> SubPool<S, P> {
         }
         plan.largest_pooled = chosen_largest.unwrap_or(plan.largest_pooled);
         let new_strategy = Arc::new(move || Box::new(S::new(&config, &theirs)) as Box<dyn Placer>);
+        let of_host = || capabilities.cpu_access().then(sanitizers::of_host)?;
+        let sanitizer =
+            settings.sanitizers.then(|| provider.sanitizer().or_else(of_host)).flatten();
         Ok(Blueprint {
+            sanitizer,
             provider: Arc::new(provider),
             capabilities,
             plan,

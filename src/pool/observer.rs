@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use super::request::Request;
 use super::stats::Stats;
+use crate::map::BlockRef;
 use crate::order::{Event, Timeline};
 
 /// Something that a sub-pool was asked to do.
 #[derive(Clone, Copy)]
 pub(crate) enum Call<'a> {
-    /// With the block's address, unless it has failed.
-    Allocate(Request<'a>, Option<usize>),
+    /// With the block, unless it has failed.
+    Allocate(Request<'a>, Option<BlockRef>),
     /// Seen before the address can be handed out again, as is the next.
     Free(usize, Option<&'a Timeline>),
     FreeAfter(usize, &'a [After]),
@@ -40,11 +41,13 @@ pub(crate) enum After {
 /// Watches one sub-pool. It is called with no pool lock held.
 pub(crate) trait Observer: Send + Sync {
     /// Whether it needs [`Self::call`], which takes the sub-pool off its fast paths.
-    fn sees_calls(&self) -> bool;
+    fn sees_calls(&self) -> bool {
+        true
+    }
 
     fn call(&self, call: Call<'_>);
 
-    fn retired(&self, stats: Stats);
+    fn retired(&self, _: Stats) {}
 }
 
 pub(super) struct Observers {

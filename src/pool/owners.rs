@@ -15,6 +15,7 @@ use crate::backing::{Backing, Budget};
 use crate::caches::ThreadCaches;
 use crate::contract::capabilities::Capabilities;
 use crate::contract::provider::Provider;
+use crate::contract::sanitizer::Sanitizer;
 use crate::contract::strategy::Plan;
 use crate::deferred::DeferredFrees;
 use crate::heaps::{Heaps, NewStrategy};
@@ -31,6 +32,7 @@ pub(crate) struct Blueprint {
     pub(crate) plan: Plan,
     pub(crate) new_strategy: NewStrategy,
     pub(crate) observer: Option<Arc<dyn Observer>>,
+    pub(crate) sanitizer: Option<&'static dyn Sanitizer>,
     /// The largest pooled size, if it is not the strategy's own.
     pub(crate) chosen_largest: Option<usize>,
 }

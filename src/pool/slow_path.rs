@@ -18,6 +18,9 @@ use crate::order::Timeline;
 use crate::pressure::{Asker, Pressure};
 use crate::state::Operation;
 
+/// The least and the most bytes that a sanitizer gets after a block, as from its own `malloc`.
+const RED_ZONES: (usize, usize) = (16, 2048);
+
 /// One request on its way through one sub-pool.
 #[derive(Clone, Copy)]
 pub(crate) struct SlowPath<'a> {
@@ -42,7 +45,9 @@ impl SlowPath<'_> {
         let Request { size, align, stream } = self.request;
         let is_new = |stream: &Arc<Timeline>| self.pool.deferred.lane_of(stream).home().is_none();
         let result = match !self.pool.state.is_plain() || stream.is_some_and(is_new) {
-            true => self.begin().and_then(|ready| ready.map_or_else(|| self.serve(), Ok)),
+            true => {
+                self.begin_with_red_zone().and_then(|ready| ready.map_or_else(|| self.serve(), Ok))
+            }
             false => self.serve(),
         };
         self.report(result.as_ref().ok().copied());
@@ -51,11 +56,34 @@ impl SlowPath<'_> {
         })
     }
 
+    /// The same request with room for a red zone, if a sanitizer is watching.
+    fn with_red_zone(self) -> Option<Self> {
+        // Such a provider's users count on a block's being just its region.
+        let is_exact = self.pool.backing.capabilities.exact_sizes();
+        let size = Some(self.request.size)
+            .filter(|&size| size > 0 && self.pool.blueprint.sanitizer.is_some());
+        let size = size?.checked_add((size? / 8).clamp(RED_ZONES.0, RED_ZONES.1));
+        let size = size.filter(|&size| !is_exact || size < self.pool.span_sizes.end)?;
+        Some(Self { request: Request { size, ..self.request }, ..self })
+    }
+
+    /// As [`Self::begin`]. A request that fits only without its red zone goes without.
+    fn begin_with_red_zone(self) -> Result<Option<BlockRef>, Error> {
+        let Some(padded) = self.with_red_zone() else { return self.begin() };
+        let grow =
+            || padded.reuse_or_grow(padded.usual_shape(), &Pressure::new(&self.pool.backing));
+        match padded.begin()?.map_or_else(grow, |block| Ok(Some(block))) {
+            Err(error) if error.is_shortage() => Ok(None),
+            result => result,
+        }
+    }
+
     /// Serves the request only if that takes no more memory, and moves no page.
     pub(crate) fn reuse(self) -> Result<Option<BlockRef>, Error> {
         self.request.check(usize::MAX)?;
-        let block = match self.begin()? {
-            None => self.search(self.usual_shape(), &Pressure::new(&self.pool.backing))?,
+        let padded = self.with_red_zone().unwrap_or(self);
+        let block = match padded.begin()? {
+            None => padded.search(padded.usual_shape(), &Pressure::new(&self.pool.backing))?,
             ready => ready,
         };
         Ok(block.inspect(|&block| self.report(Some(block))))
@@ -66,8 +94,7 @@ impl SlowPath<'_> {
         if self.pool.budget().settings.requested_sizes {
             block.inspect(|block| block.note_size(self.request.size));
         }
-        let address = block.map(|block| block.ptr().addr().get());
-        self.pool.observers.tell(Call::Allocate(self.request, address));
+        self.pool.observers.tell(Call::Allocate(self.request, block));
     }
 
     /// Does what the fast paths would have, so that neither a log nor a new stream changes a placement.

@@ -23,6 +23,12 @@ pub struct Stats {
     pub peak_reserved: usize,
     /// All the bytes that have stopped being reserved so far.
     pub released: u64,
+    /// How many blocks have been handed out.
+    pub allocations: u64,
+    /// The largest request that has been served, rounded up to its block's size.
+    pub largest_request: usize,
+    /// The largest run of idle or pending bytes outside slabs, which one block could have without growth.
+    pub largest_hole: usize,
     /// Regions got, and page handles or runs of pages.
     pub provider_allocations: u64,
     /// Regions given back, and page handles or runs of pages.
@@ -66,6 +72,7 @@ pub(crate) struct Holdings {
     pub(super) in_use_or_cached: usize,
     /// All that the heaps have.
     pub(super) in_heaps: usize,
+    pub(super) largest_hole: usize,
     /// But for the caches and the backing, whose bytes are what is left over.
     pub(super) idle: Idle,
 }
@@ -79,6 +86,7 @@ impl Holdings {
             pending: self.pending + other.pending,
             in_use_or_cached: self.in_use_or_cached + other.in_use_or_cached,
             in_heaps: self.in_heaps + other.in_heaps,
+            largest_hole: self.largest_hole.max(other.largest_hole),
             idle: Idle { deferred, heaps, ..self.idle },
         }
     }
@@ -93,7 +101,8 @@ impl Stats {
     }
 
     fn read(counters: &Counters, holdings: Holdings) -> Self {
-        let Holdings { unpublished, pending, in_use_or_cached, in_heaps, mut idle } = holdings;
+        let Holdings { unpublished, pending, in_use_or_cached, in_heaps, largest_hole, mut idle } =
+            holdings;
         let reserved = counters.reserved.now().max(0) as usize;
         let asleep = counters.asleep.now().max(0) as usize;
         let used = unpublished.saturating_add_signed(counters.used.now()).min(reserved + asleep);
@@ -107,6 +116,9 @@ impl Stats {
             peak_used: counters.used.peak().max(used),
             peak_reserved: counters.reserved.peak().max(reserved),
             released: counters.released.load(Relaxed),
+            allocations: counters.allocations.load(Relaxed),
+            largest_request: counters.largest_request.load(Relaxed) as usize,
+            largest_hole,
             provider_allocations: counters.provider_allocations.load(Relaxed),
             provider_frees: counters.provider_frees.load(Relaxed),
             provider_calls: counters.provider_calls.load(Relaxed),

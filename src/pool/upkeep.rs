@@ -24,20 +24,20 @@ impl Pool {
     /// Whoever has the result [ends](Self::end) it once nothing can allocate from it any longer.
     pub(crate) fn new(
         blueprint: Blueprint,
-        log: Option<Arc<dyn Observer>>,
+        observers: Vec<Arc<dyn Observer>>,
         identity: Identity,
         commons: Commons,
     ) -> Result<Arc<Self>, Error> {
-        let Blueprint { provider, capabilities, plan, new_strategy, observer, .. } =
+        let Blueprint { provider, capabilities, plan, new_strategy, observer, sanitizer, .. } =
             blueprint.clone();
         let (budget, labels) = (commons.budget.clone(), commons.map.new_label_set());
-        let observers = Observers::new(observer.into_iter().chain(log).collect());
+        let observers = Observers::new(observer.into_iter().chain(observers).collect());
         let state = State::new(Setup {
             is_observed: observers.see_calls(),
             notes_sizes: budget.settings.requested_sizes,
             is_shared_by_forks: !capabilities.fork_copies(),
         });
-        let source = Source { provider, capabilities, keeps_memory: plan.keeps_memory };
+        let source = Source { provider, capabilities, keeps_memory: plan.keeps_memory, sanitizer };
         let classes = Classes::new(&plan)?;
         let largest_class = plan.classes.last().map_or(0, |&(block, _)| block);
         let pool = Arc::new_cyclic(|this: &Weak<Self>| {
@@ -193,6 +193,7 @@ impl Pool {
             pending: deferred.pending + heaps.pending,
             in_use_or_cached: heaps.in_spans.saturating_sub(deferred.pending + deferred.complete),
             in_heaps: heaps.in_spans + heaps.outside_spans,
+            largest_hole: heaps.largest_hole,
             idle: Idle {
                 deferred: deferred.complete,
                 heaps: heaps.outside_spans.saturating_sub(heaps.pending),
@@ -250,7 +251,8 @@ impl Member for Pool {
         let (holdings, stats) = (self.holdings(), self.backing.account());
         let live = holdings.unpublished.saturating_add_signed(stats.own.used.now());
         let not_live = stats.reserved().saturating_sub(live);
-        Usage { unpublished: holdings.unpublished, pending: holdings.pending, not_live }
+        let Holdings { unpublished, pending, largest_hole, .. } = holdings;
+        Usage { unpublished, pending, not_live, largest_hole }
     }
 
     fn after_captures(&self) {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::room::{Debtor, Pressure, competitors};
 use crate::backing::{Among, Usage, Waiter};
 use crate::contract::MAX_SIZE;
-use crate::error::{Error, ErrorKind, Shortage};
+use crate::error::{Error, ErrorKind, Shortage, ShortageCause};
 use crate::sync::{Deadline, run_errands, scaled};
 
 /// How often a request tries again just because memory has changed hands. Then it waits until none is
@@ -191,21 +191,20 @@ impl Pressure<'_> {
         };
         let siblings =
             debtors.iter().filter(|(_, debtor)| is_sibling(debtor)).map(|&(usage, _)| usage);
-        let usages: Vec<_> = siblings.chain(own.upgrade().map(|own| own.usage())).collect();
+        let own = own.upgrade().map(|own| own.usage()).unwrap_or_default();
+        let usages: Vec<_> = siblings.chain([own]).collect();
         let held = (budget.totals.reserved.now() + budget.totals.asleep.now()).max(0) as usize;
         let unpublished: usize = usages.iter().map(|usage| usage.unpublished).sum();
         let live = unpublished.saturating_add_signed(budget.totals.used.now()).min(held);
         let pending = usages.iter().map(|usage| usage.pending).sum();
         let max_size = (error.kind() == ErrorKind::LimitExceeded).then(|| budget.max_size());
-        Shortage {
-            size,
-            align,
-            max_size,
-            live,
-            pending,
-            idle: held.saturating_sub(live + pending),
-            retries,
-        }
+        let (idle, reserved) = (held.saturating_sub(live + pending), budget.totals.reserved.now());
+        let room = max_size.map(|max_size| max_size.saturating_sub(reserved as usize));
+        // What sleeps could be neither used nor released.
+        let awake = idle.min((reserved as usize).saturating_sub(live + pending));
+        let (largest_hole, cause) =
+            (own.largest_hole, ShortageCause::of(size, room, pending, awake));
+        Shortage { size, align, max_size, live, pending, idle, retries, largest_hole, cause }
     }
 }
 

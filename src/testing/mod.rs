@@ -4,6 +4,7 @@ mod conformance;
 mod device;
 mod faults;
 mod invariants;
+mod model;
 mod simulated;
 mod stream;
 mod usage;
@@ -14,5 +15,6 @@ pub use faults::{Call, CallKind, Pause};
 pub use invariants::check_invariants;
 #[cfg(all(loom, target_os = "linux"))]
 pub use invariants::hold_as_export;
+pub use model::{model, spawn};
 pub use simulated::Simulated;
 pub use stream::{SimulatedFence, SimulatedStream};

@@ -39,7 +39,8 @@ impl Observer for Tracer {
             }
         };
         match call {
-            Call::Allocate(Request { size, .. }, Some(address)) => {
+            Call::Allocate(Request { size, .. }, Some(block)) => {
+                let address = block.ptr().addr().get();
                 self.allocations.fetch_add(1, Relaxed);
                 trace(format_args!("allocated {size} bytes at {address:#x}"));
             }

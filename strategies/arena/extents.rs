@@ -153,6 +153,12 @@ impl Extents {
         (best != NONE).then_some(best)
     }
 
+    /// The free extents of the last bin that has any.
+    pub(super) fn largest(&self) -> impl Iterator<Item = Id> {
+        let word = self.word_bits.checked_ilog2().unwrap_or(0) as usize;
+        self.bin(64 * word + self.bin_bits[word].checked_ilog2().unwrap_or(0) as usize)
+    }
+
     /// The bins with extents that may be of `size` or more, from the smallest.
     pub(super) fn bins_from(&self, size: usize) -> Vec<usize> {
         std::iter::successors(self.next_bin(bin_of(size)), |bin| self.next_bin(bin + 1)).collect()

@@ -39,6 +39,10 @@ impl Space {
         Self { extents: Extents::new(), regions, emptied, virtual_regions, held: 0, page }
     }
 
+    pub(super) fn largest_hole(&self) -> usize {
+        self.extents.largest().take(LOOKS).map(|id| self.extents[id].size).max().unwrap_or(0)
+    }
+
     /// Where `request` goes in memory that the space has.
     #[inline(always)]
     pub(super) fn reuse(&mut self, request: SpanRequest) -> Option<(Id, Span)> {

@@ -228,4 +228,8 @@ impl Strategy for Arena {
         self.decay.add(size);
         Some(resized.with_token(span.token()))
     }
+
+    fn largest_hole(&self) -> usize {
+        self.spaces.iter().map(Space::largest_hole).max().unwrap_or(0)
+    }
 }

@@ -170,3 +170,38 @@ fn without_such_pages_memory_is_touched_and_registered() {
     drop(blocks);
     assert_eq!(read("registered"), 0);
 }
+
+#[test]
+fn compute_sanitizer_is_told_of_each_block() {
+    if std::env::var_os(MARK).is_none() {
+        return run_on_stand_in("stand_in::compute_sanitizer_is_told_of_each_block");
+    }
+    let (name, folder) = ("libsanitizer-collection.so", std::env::var("LD_LIBRARY_PATH").unwrap());
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cuda/sanitizer.c");
+    let mut build = Command::new("cc");
+    assert!(
+        build
+            .args(["-shared", "-fPIC", source, "-o", name])
+            .current_dir(folder)
+            .status()
+            .unwrap()
+            .success()
+    );
+    // SAFETY: it has no initialisers, it stays loaded, and this is the function's type.
+    let may_touch: extern "C" fn(*mut u8) -> c_int = unsafe {
+        *Box::leak(Box::new(Library::new(name).unwrap())).get("stand_in_may_touch").unwrap()
+    };
+
+    let provider = Context::primary(0).unwrap().provider(MemoryType::Device);
+    let manager = builder(Default::default(), provider).build().unwrap();
+    let mut last = std::ptr::null_mut();
+    for size in [8 * MIB, 1000, 256, 4 * MIB, 32 * MIB] {
+        let block = manager.allocate(&0, size, 256).unwrap();
+        last = block.as_ptr().wrapping_add(block.size() - 1);
+        assert_eq!((block.size(), may_touch(last), may_touch(last.wrapping_add(1))), (size, 1, 0));
+        drop(block);
+        assert_eq!(may_touch(last), 0);
+    }
+    manager.trim(0).unwrap();
+    assert_eq!(may_touch(last), -1);
+}

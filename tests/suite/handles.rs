@@ -119,7 +119,8 @@ fn mix(rig: &Rig, manager: &Manager, mut random: Rng) {
             17 => {
                 use CallKind::*;
                 let kind = [Create, Map, Unmap, Destroy][random.usize(..4)];
-                Ok(rig.device.fail(kind, 1, ErrorKind::Provider))
+                rig.device.fail(kind, 1, ErrorKind::Provider);
+                Ok(())
             }
             _ => {
                 queue.stream.resume();

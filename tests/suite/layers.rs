@@ -5,11 +5,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// From the lowest.
-const LAYERS: [&str; 16] = [
+const LAYERS: [&str; 17] = [
     "error",
     "holes",
     "contract",
     "sync",
+    "sanitizers",
     "state",
     "map",
     "order",

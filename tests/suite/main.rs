@@ -5,6 +5,7 @@ mod adapters;
 mod allocator;
 mod cases;
 mod common;
+mod explaining;
 mod faults;
 #[cfg(all(target_os = "linux", not(miri)))]
 mod forks;

@@ -169,7 +169,10 @@ fn old_addresses_are_reused() {
 fn on_the_drivers_time(rig: &Rig) -> (Manager, impl Fn() -> Duration + use<>) {
     let (spent, started) = (Arc::<Mutex<Duration>>::default(), Instant::now());
     let (for_device, for_clock) = (spent.clone(), spent.clone());
-    rig.device.intercept(move |call| Ok(*for_device.lock().unwrap() += call.cost));
+    rig.device.intercept(move |call| {
+        *for_device.lock().unwrap() += call.cost;
+        Ok(())
+    });
     let manager = rig.builder().clock(move || started + *for_clock.lock().unwrap());
     (manager.build().unwrap(), move || *spent.lock().unwrap())
 }
@@ -196,7 +199,8 @@ fn with_no_time_left_pages_move_only_at_the_maximum_size() {
     let (manager, spent) = on_the_drivers_time(&rig);
     (0..).take_while(|_| spent() < Duration::from_millis(1200)).for_each(|seed| {
         churn(&rig, &manager, &queue, seed, 150);
-        manager.trim(0).and_then(|()| Ok(manager.reset_peaks())).unwrap();
+        manager.trim(0).unwrap();
+        manager.reset_peaks();
     });
     let _holes = make_holes(&rig, &manager, 10, None);
     let moved = manager.stats().pages_moved;

@@ -51,6 +51,13 @@
 // Lookup gives the size that was asked for.
 #define SUBPOOL_REQUESTED_SIZES 8
 
+// Each block has a backtrace, and can have a name, for `subpool_manager_close_with`. That is slow.
+#define SUBPOOL_ORIGINS 16
+
+// AddressSanitizer, Valgrind and compute-sanitizer are not told of blocks. If they are, a block has a red zone,
+// and its usable size is what was asked for.
+#define SUBPOOL_NO_SANITIZERS 32
+
 // Best fit, with pages that move where there is virtual memory.
 #define SUBPOOL_ARENA 0
 
@@ -82,6 +89,18 @@
 
 // The same, and where that cannot be arranged, allocation fails.
 #define SUBPOOL_POOL_REQUIRE_NODE 32
+
+// The live blocks leave too little of the maximum size.
+#define SUBPOOL_CAUSE_LIMIT 1
+
+// The device has too little, beyond any headroom.
+#define SUBPOOL_CAUSE_DEVICE 2
+
+// It would take bytes that are pending.
+#define SUBPOOL_CAUSE_PENDING 3
+
+// Enough bytes are idle, but not in one piece that the request may have.
+#define SUBPOOL_CAUSE_FRAGMENTATION 4
 
 // `record` may only be called within calls that name the stream, so each free records a fence.
 #define SUBPOOL_STREAM_THREAD_BOUND 1
@@ -117,8 +136,32 @@ typedef struct subpool_route subpool_route;
 // A queue whose work runs in order. Register each queue once.
 typedef struct subpool_stream subpool_stream;
 
-// `SUBPOOL_OK`, or what went wrong. Later versions may add values.
+// `SUBPOOL_OK`, or what went wrong. Later versions may add values. From a provider's or a stream's callback,
+// any but `SUBPOOL_OUT_OF_MEMORY` and `SUBPOOL_UNSUPPORTED` is `SUBPOOL_PROVIDER_FAILED`, with that value as the
+// driver's code. Pass a code that may equal one of those two through `subpool_fail`.
 typedef int32_t subpool_status;
+
+// Picks a sub-pool. Keys that differ in any field get different ones.
+typedef struct subpool_key {
+  // One of `SUBPOOL_MEMORY_*`.
+  uint32_t memory_type;
+  // A class of the caller's choice. It only selects, and protects nothing.
+  uint32_t access;
+  // A number of the caller's choice, or zero for none. For Level Zero, the `ze_device_handle_t`.
+  uint64_t device;
+} subpool_key;
+
+// A block that was live when its manager closed. Its strings last until the callback returns.
+typedef struct subpool_leak {
+  size_t struct_size;
+  struct subpool_key key;
+  const void *address;
+  size_t size;
+  // Null unless the manager has `SUBPOOL_ORIGINS`, and the block has been given a name.
+  const char *name;
+  // The calls that allocated it, on several lines. Null unless the manager has `SUBPOOL_ORIGINS`.
+  const char *backtrace;
+} subpool_leak;
 
 typedef struct subpool_context_desc {
   size_t struct_size;
@@ -150,16 +193,6 @@ typedef struct subpool_stream_ops {
   // The fence may not be complete, and this must not wait. May be null.
   void (*release_fence)(void *fence);
 } subpool_stream_ops;
-
-// Picks a sub-pool. Keys that differ in any field get different ones.
-typedef struct subpool_key {
-  // One of `SUBPOOL_MEMORY_*`.
-  uint32_t memory_type;
-  // A class of the caller's choice. It only selects, and protects nothing.
-  uint32_t access;
-  // A number of the caller's choice, or zero for none. For Level Zero, the `ze_device_handle_t`.
-  uint64_t device;
-} subpool_key;
 
 // A block, as it was when it was looked up.
 typedef struct subpool_info {
@@ -210,6 +243,10 @@ typedef struct subpool_shortage {
   size_t idle;
   // How often the callback has had this request tried again.
   size_t retries;
+  // Of the request's sub-pool.
+  size_t largest_hole;
+  // One of `SUBPOOL_CAUSE_*`.
+  uint32_t cause;
 } subpool_shortage;
 
 typedef struct subpool_manager_desc {
@@ -218,7 +255,7 @@ typedef struct subpool_manager_desc {
   const struct subpool_provider *provider;
   // `SUBPOOL_ARENA`, or another strategy.
   uint32_t strategy;
-  // `SUBPOOL_ZEROED`, `SUBPOOL_DEVICE_WAITS`, `SUBPOOL_MAY_SLEEP` and `SUBPOOL_REQUESTED_SIZES`.
+  // Any from `SUBPOOL_ZEROED` to `SUBPOOL_NO_SANITIZERS`.
   uint32_t flags;
   // Changes a key's sub-pool on its first use, or refuses the key. May be null.
   subpool_status (*mapping)(void *user, struct subpool_key key, struct subpool_pool_desc *pool);
@@ -268,6 +305,12 @@ typedef struct subpool_stats {
   uint64_t provider_allocations;
   uint64_t provider_frees;
   uint64_t pages_moved;
+  // How many blocks have been handed out.
+  uint64_t allocations;
+  // The largest request that has been served, rounded up to its block's size.
+  size_t largest_request;
+  // The largest run of idle or pending bytes that one block could have without growth.
+  size_t largest_hole;
 } subpool_stats;
 
 // What a provider of the caller's can do for one key.
@@ -361,6 +404,20 @@ typedef struct subpool_provider_ops {
 extern "C" {
 #endif // __cplusplus
 
+// Waits for pending frees first, and then ends the handle, even if it returns an error that had no
+// caller so far. `live_blocks` may be null, and is set in any case.
+subpool_status subpool_manager_close(struct subpool_manager *manager, size_t *live_blocks);
+
+// The same, and calls `visit`, which may be null, with each block that is still live.
+subpool_status subpool_manager_close_with(struct subpool_manager *manager,
+                                          void (*visit)(void *user, const struct subpool_leak *leak),
+                                          void *user);
+
+// Gives a live block a name, which is copied. It does nothing unless the manager has `SUBPOOL_ORIGINS`.
+subpool_status subpool_manager_name_block(const struct subpool_manager *manager,
+                                          const void *ptr,
+                                          const char *name);
+
 // `desc` may be null.
 subpool_status subpool_context_create(const struct subpool_context_desc *desc,
                                       struct subpool_context **out);
@@ -445,10 +502,6 @@ subpool_status subpool_manager_create(const struct subpool_context *context,
 
 // Ends the handle, and never waits. Idle memory goes now, and the rest as it is freed.
 void subpool_manager_destroy(struct subpool_manager *manager);
-
-// Waits for pending frees first, and then ends the handle, even if it returns an error that had no
-// caller so far. `live_blocks` may be null, and is set in any case.
-subpool_status subpool_manager_close(struct subpool_manager *manager, size_t *live_blocks);
 
 // Ends the handle, and never calls a provider or a fence again: for a driver that is already unloaded.
 void subpool_manager_abandon(struct subpool_manager *manager);
@@ -643,6 +696,9 @@ const char *subpool_last_error(void);
 
 // The driver's own code in this thread's last failure, or zero.
 int64_t subpool_last_driver_code(void);
+
+// What was held at this thread's last failure, if that was for lack of memory. If not, it returns false.
+bool subpool_last_shortage(struct subpool_shortage *out);
 
 // For a callback: `return subpool_fail(status, code, "why");` gives its failure a driver's code, or
 // zero, and a message, which is copied.

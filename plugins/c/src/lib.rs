@@ -5,6 +5,7 @@
 
 mod arguments;
 mod callbacks;
+mod closing;
 mod context;
 mod growable;
 mod key;

@@ -22,7 +22,7 @@ use crate::key::Key;
 use crate::mapping::{AnyProvider, PoolDesc, SUBPOOL_DIRECT};
 use crate::provider::Provider;
 use crate::stats::{Shortage, Stats};
-use crate::status::{Status, check, end, guard};
+use crate::status::{Status, check_mapping, end, guard};
 use crate::stream::Stream;
 
 /// A sub-pool for each key, under common limits.
@@ -36,6 +36,11 @@ pub const SUBPOOL_DEVICE_WAITS: u32 = 2;
 pub const SUBPOOL_MAY_SLEEP: u32 = 4;
 /// Lookup gives the size that was asked for.
 pub const SUBPOOL_REQUESTED_SIZES: u32 = 8;
+/// Each block has a backtrace, and can have a name, for `subpool_manager_close_with`. That is slow.
+pub const SUBPOOL_ORIGINS: u32 = 16;
+/// AddressSanitizer, Valgrind and compute-sanitizer are not told of blocks. If they are, a block has a red zone,
+/// and its usable size is what was asked for.
+pub const SUBPOOL_NO_SANITIZERS: u32 = 32;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -45,7 +50,7 @@ pub struct ManagerDesc {
     provider: *const Provider,
     /// `SUBPOOL_ARENA`, or another strategy.
     strategy: u32,
-    /// `SUBPOOL_ZEROED`, `SUBPOOL_DEVICE_WAITS`, `SUBPOOL_MAY_SLEEP` and `SUBPOOL_REQUESTED_SIZES`.
+    /// Any from `SUBPOOL_ZEROED` to `SUBPOOL_NO_SANITIZERS`.
     flags: u32,
     /// Changes a key's sub-pool on its first use, or refuses the key. May be null.
     mapping: Option<extern "C" fn(user: *mut c_void, key: Key, pool: &mut PoolDesc) -> Status>,
@@ -86,7 +91,7 @@ impl ManagerDesc {
     ///
     /// Its pointers are as the header says.
     unsafe fn build(self, context: &Context) -> Result<Manager, Error> {
-        check_flags(self.flags, 2 * SUBPOOL_REQUESTED_SIZES - 1)?;
+        check_flags(self.flags, 2 * SUBPOOL_NO_SANITIZERS - 1)?;
         if self.strategy > SUBPOOL_DIRECT {
             return Err(invalid(format!("the strategy {} is unknown", self.strategy)));
         }
@@ -107,7 +112,7 @@ impl ManagerDesc {
         let mut builder = PoolManager::builder(move |&key: &Key| {
             let mut pool = PoolDesc::new(provider.as_ref(), strategy);
             mapping.map_or(Ok(()), |mapping| {
-                check("mapping", mapping(for_mapping.get(), key, &mut pool))
+                check_mapping(mapping(for_mapping.get(), key, &mut pool))
             })?;
             // SAFETY: the provider is ours, or one that the mapping vouches for.
             unsafe { pool.sub_pool(key, usm.as_ref()) }
@@ -121,6 +126,8 @@ impl ManagerDesc {
         .zeroed(self.flags & SUBPOOL_ZEROED != 0)
         .device_waits(self.flags & SUBPOOL_DEVICE_WAITS != 0)
         .may_sleep(self.flags & SUBPOOL_MAY_SLEEP != 0)
+        .origins(self.flags & SUBPOOL_ORIGINS != 0)
+        .sanitizers(self.flags & SUBPOOL_NO_SANITIZERS == 0)
         .requested_sizes(self.flags & SUBPOOL_REQUESTED_SIZES != 0);
         if let Some(limit) =
             given(self.cache_limit).map(CacheLimit::new).or(context.cache_limit.clone())
@@ -174,23 +181,6 @@ pub unsafe extern "C" fn subpool_manager_create(
 #[unsafe(no_mangle)]
 pub extern "C" fn subpool_manager_destroy(manager: Option<Box<Manager>>) {
     end(manager);
-}
-
-/// Waits for pending frees first, and then ends the handle, even if it returns an error that had no
-/// caller so far. `live_blocks` may be null, and is set in any case.
-#[unsafe(no_mangle)]
-pub extern "C" fn subpool_manager_close(
-    manager: Option<Box<Manager>>,
-    live_blocks: Option<&mut MaybeUninit<usize>>,
-) -> Status {
-    guard(|| {
-        let (leaks, errors) = manager
-            .map(|manager| manager.0.close())
-            .map(|report| (report.leaks, report.errors))
-            .unwrap_or_default();
-        live_blocks.map(|count| count.write(leaks.len()));
-        errors.into_iter().next().map_or(Ok(()), Err)
-    })
 }
 
 /// Ends the handle, and never calls a provider or a fence again: for a driver that is already unloaded.

@@ -6,7 +6,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use subpool::{Error, ErrorKind};
 
-/// `SUBPOOL_OK`, or what went wrong. Later versions may add values.
+use crate::arguments::write_struct;
+use crate::stats::Shortage;
+
+/// `SUBPOOL_OK`, or what went wrong. Later versions may add values. From a provider's or a stream's callback,
+/// any but `SUBPOOL_OUT_OF_MEMORY` and `SUBPOOL_UNSUPPORTED` is `SUBPOOL_PROVIDER_FAILED`, with that value as the
+/// driver's code. Pass a code that may equal one of those two through `subpool_fail`.
 pub type Status = i32;
 
 pub const SUBPOOL_OK: Status = 0;
@@ -55,7 +60,7 @@ struct Last {
     /// Made when it is asked for.
     message: Option<CString>,
     /// What the callback in progress has said with `subpool_fail`.
-    from_callback: Option<Error>,
+    from_callback: Option<(Status, Error)>,
 }
 
 thread_local!(static LAST: RefCell<Last> = RefCell::default());
@@ -90,14 +95,30 @@ fn report(error: Error) -> Status {
     known.map_or(SUBPOOL_INTERNAL, |&(status, _)| status)
 }
 
-/// What the callback `name` has meant by `status`.
+/// What the callback `name` of a provider or a stream has meant by `status`. It may well have passed on a
+/// driver's own code, so only the values that the header gives a meaning there are taken as ours.
 pub(crate) fn check(name: &str, status: Status) -> Result<(), Error> {
+    let is_ours =
+        [SUBPOOL_OUT_OF_MEMORY, SUBPOOL_UNSUPPORTED, SUBPOOL_PROVIDER_FAILED].contains(&status);
+    interpret(name, status, is_ours)
+}
+
+/// The same for a mapping, which may refuse a key with any status.
+pub(crate) fn check_mapping(status: Status) -> Result<(), Error> {
+    interpret("mapping", status, KINDS.iter().any(|&(known, _)| known == status))
+}
+
+fn interpret(name: &str, status: Status, is_ours: bool) -> Result<(), Error> {
+    let said = with_last(|last| last.from_callback.take()).flatten();
     if status == SUBPOOL_OK {
         return Ok(());
     }
-    let said = with_last(|last| last.from_callback.take()).flatten();
-    let unsaid = || Error::new(kind_of(status), format!("the callback {name} returned {status}"));
-    Err(said.filter(|error| error.kind() == kind_of(status)).unwrap_or_else(unsaid))
+    let message = format!("the callback {name} returned {status}");
+    Err(match said {
+        Some((other, error)) if other == status => error,
+        _ if is_ours => Error::new(kind_of(status), message),
+        _ => Error::new(ErrorKind::Provider, message).with_code(status.into()),
+    })
 }
 
 /// The cause of this thread's last failure, in words. It lasts until the next.
@@ -116,6 +137,14 @@ pub extern "C" fn subpool_last_driver_code() -> i64 {
     with_last(|last| last.error.as_ref()?.code()).flatten().unwrap_or(0)
 }
 
+/// What was held at this thread's last failure, if that was for lack of memory. If not, it returns false.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn subpool_last_shortage(out: *mut Shortage) -> bool {
+    let last = with_last(|last| last.error.as_ref()?.shortage().map(Shortage::from)).flatten();
+    // SAFETY: the struct is as long as it says.
+    last.is_some_and(|shortage| unsafe { write_struct(out, || Ok(shortage)) }.is_ok())
+}
+
 /// For a callback: `return subpool_fail(status, code, "why");` gives its failure a driver's code, or
 /// zero, and a message, which is copied.
 #[unsafe(no_mangle)]
@@ -129,6 +158,6 @@ pub unsafe extern "C" fn subpool_fail(
         if message.is_null() { c"a callback failed" } else { unsafe { CStr::from_ptr(message) } };
     let error = Error::new(kind_of(status), message.to_string_lossy().into_owned());
     let error = if driver_code == 0 { error } else { error.with_code(driver_code) };
-    with_last(|last| last.from_callback = Some(error));
+    with_last(|last| last.from_callback = Some((status, error)));
     status
 }

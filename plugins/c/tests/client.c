@@ -25,7 +25,8 @@ static const subpool_key KEY = {SUBPOOL_MEMORY_DEVICE, 0, 1}, OTHER = {SUBPOOL_M
 
 static subpool_manager *manager_of(subpool_manager_desc desc) {
     subpool_manager *manager;
-    desc.struct_size = sizeof desc;
+    // Red zones would change the sizes that are checked here.
+    desc.struct_size = sizeof desc, desc.flags |= SUBPOOL_NO_SANITIZERS;
     desc.provider = desc.provider ? desc.provider : host;
     OK(subpool_manager_create(context, &desc, &manager));
     return manager;
@@ -286,6 +287,24 @@ static void own_provider_and_shortage(void) {
     OK(subpool_free(context, second, NULL));
     close_clean(manager);
     CHECK(own.held == 0 && own.released == 1);
+}
+
+static subpool_status fail_with(void *code, subpool_key key, size_t size, size_t align, void **region) {
+    (void)key, (void)size, (void)align, (void)region;
+    return *(subpool_status *)code;
+}
+
+static void a_callbacks_own_code_is_not_ours(void) {
+    subpool_status code;
+    subpool_provider *provider;
+    void *ptr;
+    OK(subpool_provider_create(&(subpool_provider_ops){sizeof(subpool_provider_ops), .allocate = fail_with, .free = put}, &code, &provider));
+    subpool_manager *manager = manager_of((subpool_manager_desc){.provider = provider});
+    for (code = -1; code < 14; code++) {
+        if (code == SUBPOOL_OK || (code >= SUBPOOL_OUT_OF_MEMORY && code <= SUBPOOL_PROVIDER_FAILED)) continue;
+        CHECK(subpool_allocate(manager, KEY, 8, 8, NULL, &ptr) == SUBPOOL_PROVIDER_FAILED && subpool_last_driver_code() == code);
+    }
+    close_clean(manager), subpool_provider_destroy(provider);
 }
 
 static void headroom_and_release_when_idle(void) {
@@ -579,6 +598,7 @@ int main(int count, char **arguments) {
     own_provider_says_what_blocks_may_share();
     own_provider_and_shortage();
     headroom_and_release_when_idle();
+    a_callbacks_own_code_is_not_ours();
     nodes();
     structs_of_an_earlier_header();
     memory_without_pointers();

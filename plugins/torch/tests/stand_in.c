@@ -245,6 +245,7 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMe
 cudaError_t cudaStreamCreate(cudaStream_t *stream) { return cuStreamCreate(stream); }
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int priority) { return cuStreamCreate(stream); }
 cudaError_t cudaStreamDestroy(cudaStream_t stream) { return cuStreamDestroy_v2(stream); }
+cudaError_t cudaStreamGetId(cudaStream_t stream, unsigned long long *id) { return *id = (uintptr_t)real(stream), 0; }
 cudaError_t cudaStreamQuery(cudaStream_t stream) { return real(stream)->stall ? NOT_READY : 0; }
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) { return real(stream), stand_in_stream_waits++, 0; }
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) { return cuStreamIsCapturing(stream, (int *)status); }

@@ -77,6 +77,8 @@ pub(super) struct Notes {
 pub(super) struct LookupNotes {
     /// One for each state.
     pub(super) sizes: Box<[AtomicUsize]>,
+    /// The generation whose blocks have a red zone beyond those sizes, and so are no more usable than that.
+    pub(super) guarded: AtomicU32,
     /// With the generation that it belongs to. The region keeps it alive.
     pub(super) attachment: Mutex<Option<(u32, Weak<dyn Any + Send + Sync>)>>,
 }

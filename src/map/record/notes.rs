@@ -41,7 +41,11 @@ impl SpanRef {
     fn notes_to_write(&self) -> &LookupNotes {
         self.notes.get_or_set(Box::default).for_lookup.get_or_set(|| {
             let sizes = (0..self.capacity()).map(|_| AtomicUsize::new(0)).collect();
-            Box::new(LookupNotes { sizes, attachment: Default::default() })
+            Box::new(LookupNotes {
+                sizes,
+                guarded: Default::default(),
+                attachment: Default::default(),
+            })
         })
     }
 
@@ -79,6 +83,26 @@ impl BlockRef {
         self.span.notes_to_write().sizes[self.index() as usize].store(size, Relaxed);
     }
 
+    /// The same, and that no more of it may be used.
+    pub(crate) fn note_red_zone_after(self, size: usize) {
+        self.note_size(size);
+        self.span.notes_to_write().guarded.store(self.span.generation.load(Relaxed), Relaxed);
+    }
+
+    /// How many bytes of the caller's block may be used.
+    #[inline]
+    pub(crate) fn usable_size(self) -> usize {
+        self.size_before_red_zone(self.span.generation.load(Relaxed))
+            .unwrap_or(self.span.block_size())
+    }
+
+    #[inline]
+    fn size_before_red_zone(self, generation: u32) -> Option<usize> {
+        let notes =
+            self.span.lookup_notes().filter(|notes| notes.guarded.load(Relaxed) == generation)?;
+        Some(notes.sizes[self.index() as usize].load(Relaxed))
+    }
+
     /// How far the caller's block is from the start of its region.
     pub(crate) fn offset_in_region(self) -> usize {
         self.ptr().addr().get() - self.span.region_base.load(Relaxed).addr()
@@ -99,6 +123,11 @@ impl BlockView {
     #[inline(always)]
     pub(crate) fn has_notes(&self) -> bool {
         self.block.span.lookup_notes().is_some()
+    }
+
+    #[inline]
+    pub(crate) fn usable_size(&self) -> usize {
+        self.block.size_before_red_zone(self.generation).unwrap_or(self.size)
     }
 
     /// The size that was last noted for the block, and its region's attachment.

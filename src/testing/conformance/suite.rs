@@ -100,7 +100,8 @@ impl<S: Strategy> Conformance<S> {
             }
         };
         let builder = PoolManager::builder(mapping).pending_timeout(std::time::Duration::ZERO);
-        let manager = set_up(builder).build().expect("the manager can be built");
+        // A red zone would change the sizes that the suite checks.
+        let manager = set_up(builder.sanitizers(false)).build().expect("the manager can be built");
         Subject {
             manager,
             capabilities: self.provider.capabilities(),

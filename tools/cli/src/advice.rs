@@ -1,11 +1,15 @@
 //! Which candidate to recommend.
 
-use crate::replay::Run;
-use crate::settings::{Candidate, Strategy};
+use anyhow::Result;
+use indicatif::ProgressBar;
 use subpool_log::Log;
 
-/// A log counts as this many events longer, as the driver calls of a short one cost nothing noticeable.
-const MORE_EVENTS: f64 = 10_000.0;
+use crate::backend::Backend;
+use crate::replay::{self, Run, Terms};
+use crate::settings::{Candidate, Strategy};
+
+/// One percent of a job's time in the driver is as bad as this many percent more memory.
+const MEMORY_FOR_TIME: f64 = 5.0;
 /// A gain below this is no reason to change a setting, and a loss above it on any log rules one out.
 const MARGIN: f64 = 1.01;
 
@@ -21,12 +25,24 @@ pub struct Trial {
     pub runs: Vec<Run>,
 }
 
-/// A driver call for every hundred events costs as much as one percent more memory.
 fn cost(run: &Run) -> f64 {
-    run.ratio() * (1.0 + run.provider_calls as f64 / (run.events as f64 + MORE_EVENTS))
+    run.ratio() * (1.0 + MEMORY_FOR_TIME * run.driver_share)
 }
 
 impl Trial {
+    /// Runs `candidate` on each log, on the terms that `terms` gives for that.
+    pub fn run(
+        candidate: Candidate,
+        inputs: &[Input],
+        backend: &Backend<'_>,
+        terms: impl Fn(&Log) -> Terms,
+        progress: &ProgressBar,
+    ) -> Result<Self> {
+        let run =
+            |Input { log, .. }: &Input| replay::run(log, &candidate, backend, terms(log), progress);
+        Ok(Self { runs: inputs.iter().map(run).collect::<Result<_>>()?, candidate })
+    }
+
     pub fn is_complete(&self) -> bool {
         self.runs.iter().all(|run| run.error.is_none())
     }
@@ -40,8 +56,9 @@ impl Trial {
         self.mean(Run::ratio)
     }
 
-    pub fn calls(&self) -> u64 {
-        self.runs.iter().map(|run| run.provider_calls).sum()
+    /// The mean part of a long job's time that goes to the driver.
+    pub fn driver_share(&self) -> f64 {
+        self.runs.iter().map(|run| run.driver_share).sum::<f64>() / self.runs.len() as f64
     }
 
     /// Lower is better.
@@ -50,7 +67,11 @@ impl Trial {
     }
 
     fn clearly_beats(&self, other: &Self) -> bool {
-        let holds = |(ours, theirs)| cost(ours) <= cost(theirs) * MARGIN;
+        let holds = |(ours, theirs): (&Run, &Run)| {
+            let is_worse_in_both =
+                ours.ratio() > theirs.ratio() && ours.driver_ms > theirs.driver_ms;
+            cost(ours) <= cost(theirs) * MARGIN && !is_worse_in_both
+        };
         self.mean(cost) * MARGIN < other.mean(cost) && self.runs.iter().zip(&other.runs).all(holds)
     }
 }
@@ -67,19 +88,20 @@ pub fn choose(trials: &[Trial]) -> Option<usize> {
     better.min_by(|&one, &other| trials[one].cost().total_cmp(&trials[other].cost())).or(usual)
 }
 
-/// The indices of the trials that no other beats in both memory and driver calls, the leanest first.
+/// The indices of the trials that no other beats in both memory and driver time, the leanest first.
 pub fn front(trials: &[Trial]) -> Vec<usize> {
     let mut order: Vec<_> =
         (0..trials.len()).filter(|&index| trials[index].is_complete()).collect();
     let rank = |trial: &Trial| {
-        ((trial.footprint() * 1000.0).round() as u64, trial.calls(), trial.candidate.changes())
+        let [footprint, share] = [trial.footprint() * 1e3, trial.driver_share() * 1e9];
+        (footprint.round() as u64, share as u64, trial.candidate.changes())
     };
     order.sort_by_key(|&index| rank(&trials[index]));
-    // A row must save a quarter of the calls to be worth showing.
+    // A row must save a quarter of the time to be worth showing.
     let mut bar = f64::INFINITY;
     order.retain(|&index| {
-        let calls = trials[index].calls() as f64;
-        (calls < bar).then(|| bar = 0.75 * calls).is_some()
+        let share = trials[index].driver_share();
+        (share < bar).then(|| bar = 0.75 * share).is_some()
     });
     order
 }

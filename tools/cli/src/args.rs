@@ -9,7 +9,7 @@ use crate::settings::{Settings, Strategy, above_zero, bytes};
 
 /// Pick a pool strategy from evidence
 #[derive(Parser)]
-#[command(name = "subpool", version)]
+#[command(name = "subpool", version, args_override_self = true)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
@@ -20,7 +20,7 @@ pub enum Command {
     /// Replay an allocation log, and compare the strategies on it
     #[command(after_help = "Exit status: 0; 1 if an allocation failed; 2 for bad input.")]
     Replay(Box<ReplayArgs>),
-    /// Search strategies and settings for the best trade-off between memory and driver calls
+    /// Search strategies and settings for the best trade-off between memory and driver time
     #[command(after_help = "Exit status: 0; 1 if nothing fits the maximum size; 2 for bad input.")]
     Tune(TuneArgs),
     /// List the providers that work here, their devices, and the settings in force

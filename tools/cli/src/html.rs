@@ -94,6 +94,15 @@ fn excess(run: &Run, Picture { stats, live, .. }: &Picture) -> Markup {
     }
 }
 
+/// Up to six round numbers from zero to `most`: multiples of 1, 2 or 5 times a power of ten, in the largest unit
+/// that it reaches, which is a power of `base`. Below three of those, they are halves.
+fn ticks(most: usize, base: usize) -> impl Iterator<Item = usize> {
+    let unit = base.pow(most.max(1).ilog(base));
+    let steps = [1, 2, 5, 10, 20, 50, 100, 200].map(|multiple| unit.saturating_mul(multiple));
+    let step = [unit / 2].into_iter().chain(steps).find(|&step| step > 0 && most / step < 6);
+    (0..=most).step_by(step.unwrap_or(unit))
+}
+
 fn chart(samples: &[Sample], events: usize, most: usize) -> Markup {
     const LEFT: f64 = 80.0;
     const TOP: f64 = 10.0;
@@ -107,14 +116,18 @@ fn chart(samples: &[Sample], events: usize, most: usize) -> Markup {
     };
     html! {
         svg viewBox={ "0 0 " (WIDTH) " 192" } role="img" aria-label="Live and reserved bytes over the log's events" {
-            @for level in [0, most / 2, most] {
+            @for level in ticks(most, 1024) {
                 line.grid x1=(LEFT) x2=(WIDTH) y1=(y(level)) y2=(y(level)) {}
-                text x=(LEFT - 6.0) y=(y(level) + 4.0) text-anchor="end" { (bytes(level)) }
+                text x=(LEFT - 6.0) y=(y(level) + 4.0) text-anchor="end" { (bytes(level).replace(".00", "")) }
             }
             path.idle d=(area(|sample| sample.reserved)) {}
             path.live d=(area(|sample| sample.live)) {}
-            text x=(LEFT) y="187" { "0" }
-            text x=(WIDTH) y="187" text-anchor="end" { (count(events)) " events" }
+            @for event in ticks(events, 1000) {
+                line.grid x1=(x(event)) x2=(x(event)) y1=(BOTTOM) y2=(BOTTOM + 4.0) {}
+                text x=(x(event)) y="187" text-anchor=(if event == 0 { "start" } else { "end" }) {
+                    (count(event)) @if event == 0 { " events" }
+                }
+            }
         }
     }
 }
@@ -182,5 +195,17 @@ fn map(regions: &[RegionSnapshot], most: usize) -> Markup {
             path.live d=(strip.live.iter().map(bars).collect::<String>()) {}
             path.edge d=(strip.edges.iter().map(edge).collect::<String>()) {}
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn ticks_are_round() {
+        let ticks = |most, base| Vec::from_iter(super::ticks(most, base));
+        assert_eq!(ticks(87_654, 1000), [0, 20_000, 40_000, 60_000, 80_000]);
+        assert_eq!(ticks(1400 << 20, 1024), [0, 512 << 20, 1 << 30]);
+        assert_eq!(ticks(15_000 << 20, 1024), [0, 5 << 30, 10 << 30]);
+        assert_eq!(ticks(1, 1000), [0, 1]);
     }
 }

@@ -17,15 +17,16 @@ mod streams;
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use clap::Parser;
 use indicatif::{ProgressBar, ProgressStyle};
+use same_file::Handle;
 
 use advice::{Input, Trial};
-use args::{Cli, Command, ProviderChoice, ReplayArgs, Scene, TuneArgs};
+use args::{Cli, Command, Output, ProviderChoice, ReplayArgs, Scene, TuneArgs};
 use backend::Backend;
 use replay::Terms;
 use report::Advice;
@@ -62,6 +63,7 @@ fn main() -> ExitCode {
 fn replay(args: &ReplayArgs) -> Result<bool> {
     let strategies = args.strategy.expand();
     args.settings.check(strategies)?;
+    check_page(&args.output, std::slice::from_ref(&args.log))?;
     let (backend, inputs) =
         (Backend::open(args.provider, args.node, &args.scene)?, read(&args.log, &args.scene)?);
     let trial = |&strategy| Trial {
@@ -87,7 +89,14 @@ fn replay(args: &ReplayArgs) -> Result<bool> {
         }
     }
     if let Some(path) = &args.output.html {
-        let advice = Advice::of_replay(&trials, &args.scene);
+        // One pass cannot tell the first mapping of memory from calls that recur.
+        let terms =
+            |log: &_| Terms { passes: search::briefly(log).passes.max(args.passes), draws: false };
+        let repeat = |trial: &Trial| {
+            Trial::run(trial.candidate.clone(), &inputs, &backend, terms, &ProgressBar::hidden())
+        };
+        let repeated = trials.iter().map(repeat).collect::<Result<Vec<_>>>()?;
+        let advice = Advice::of_replay(&repeated, &args.scene);
         write_page(path, html::page(&inputs, &trials, &advice))?;
     }
     if !args.output.json {
@@ -98,40 +107,24 @@ fn replay(args: &ReplayArgs) -> Result<bool> {
 
 /// Returns whether anything fits.
 fn tune(args: &TuneArgs) -> Result<bool> {
+    check_page(&args.output, &args.logs)?;
     let backend = Backend::open(ProviderChoice::Simulated, None, &args.scene)?;
     let inputs =
         args.logs.iter().map(|path| read(path, &args.scene)).collect::<Result<Vec<_>>>()?;
     let inputs: Vec<_> = inputs.into_iter().flatten().collect();
     let progress = progress(0, "tuning");
-    let trials = search::search(&inputs, &backend, &progress);
+    let searched = search::search(&inputs, &backend, &progress).and_then(|trials| {
+        let draws = args.output.html.is_some();
+        Ok((trials.len(), search::finals(&trials, &inputs, &backend, draws, &progress)?))
+    });
     progress.finish_and_clear();
 
-    let trials = trials?;
-    let (tried, chosen, front) = (trials.len(), advice::choose(&trials), advice::front(&trials));
-    let is_shown = |index: usize| {
-        index < Strategy::ALL.len() || front.contains(&index) || chosen == Some(index)
-    };
-    let mut trials: Vec<_> = trials
-        .into_iter()
-        .enumerate()
-        .filter_map(|(index, trial)| is_shown(index).then_some(trial))
-        .collect();
-    trials[Strategy::ALL.len()..]
-        .sort_by(|one, other| one.footprint().total_cmp(&other.footprint()));
+    let (tried, mut trials) = searched?;
     let advice = Advice::of_search(&trials, &args.scene, tried);
     if let Some(path) = &args.output.html {
-        for (index, Trial { candidate, runs }) in trials.iter_mut().enumerate() {
-            if advice.chosen == Some(index) || index == Strategy::Arena as usize {
-                let draw = |input: &Input| {
-                    replay::run(
-                        &input.log,
-                        candidate,
-                        &backend,
-                        Terms { passes: 1, draws: true },
-                        &ProgressBar::hidden(),
-                    )
-                };
-                *runs = inputs.iter().map(draw).collect::<Result<_>>()?;
+        for (index, Trial { runs, .. }) in trials.iter_mut().enumerate() {
+            if advice.chosen != Some(index) && index != Strategy::Arena as usize {
+                runs.iter_mut().for_each(|run| run.picture = None);
             }
         }
         write_page(path, html::page(&inputs, &trials, &advice))?;
@@ -142,7 +135,22 @@ fn tune(args: &TuneArgs) -> Result<bool> {
             write!(io::stdout(), "{}\n{advice}", report::tables(&inputs, &trials, Some(&advice)))?
         }
     }
-    Ok(chosen.is_some())
+    Ok(advice.chosen.is_some())
+}
+
+/// Refuses a page that would overwrite a log, under whichever name.
+fn check_page(output: &Output, logs: &[PathBuf]) -> Result<()> {
+    let Some(page) = output.html.as_ref().filter(|page| page.is_file()) else { return Ok(()) };
+    let open =
+        |log: &Path| if log == Path::new("-") { Handle::stdin() } else { Handle::from_path(log) };
+    let is_page = |log: &&PathBuf| {
+        (log.is_file() || *log == Path::new("-"))
+            && open(log).is_ok_and(|log| Handle::from_path(page).is_ok_and(|page| page == log))
+    };
+    match logs.iter().find(is_page) {
+        Some(log) => bail!("--html {} would overwrite the log {}", page.display(), log.display()),
+        None => Ok(()),
+    }
 }
 
 fn write_page(path: &Path, page: String) -> Result<()> {
@@ -153,11 +161,8 @@ fn write_page(path: &Path, page: String) -> Result<()> {
 fn read(path: &Path, scene: &Scene) -> Result<Vec<Input>> {
     let from_file = || {
         let file = File::open(path)?;
-        let size = file.metadata()?.len();
-        if size > subpool_log::MAX_BYTES {
-            return Err(subpool_log::too_large().into());
-        }
-        let progress = progress(size, "reading");
+        subpool_log::check_size(&file)?;
+        let progress = progress(file.metadata()?.len(), "reading");
         let logs = subpool_log::read(progress.wrap_read(file), scene.stream_2);
         progress.finish_and_clear();
         logs

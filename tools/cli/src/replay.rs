@@ -9,12 +9,19 @@ use subpool::{RegionSnapshot, Stats};
 use subpool_log::{Event, Kind, Log, Skipped, SnapshotFacts};
 
 use crate::backend::Backend;
+use crate::clock::PACE;
 use crate::player::Player;
 use crate::settings::{Candidate, Strategy};
 use crate::shadow::Shadow;
 
 /// The events are timed in this many stretches, with checks and samples in between.
 const STRETCHES: usize = 1000;
+/// A long job has this many passes, over which the first mapping of its memory is spread.
+const LONG_JOB: u32 = 100;
+/// A pass counts as at least this many calls long, as a short log says little of what else its job does.
+const LEAST_CALLS: usize = 1000;
+/// What a real provider's call is taken to cost, so that advice does not depend on the machine's load.
+const USUAL_CALL: Duration = Duration::from_micros(40);
 
 /// One candidate's results. The fields are the JSON output.
 #[derive(Serialize)]
@@ -38,6 +45,9 @@ pub struct Run {
     #[serde(flatten)]
     pub snapshot: Option<SnapshotFacts>,
     pub error: Option<String>,
+    /// The part of a long job's time that goes to the driver, if the job repeats the log.
+    #[serde(skip)]
+    pub driver_share: f64,
     #[serde(skip)]
     pub picture: Option<Picture>,
 }
@@ -70,6 +80,14 @@ pub struct Terms {
     pub passes: u32,
     /// Whether the run is to have a picture, which is of its last pass.
     pub draws: bool,
+}
+
+impl Terms {
+    /// For judging settings: as many passes as come to `calls`, and at least three, so that the last one has
+    /// only the costs that recur.
+    pub fn lasting(log: &Log, calls: usize) -> Self {
+        Self { passes: (calls / log.calls.max(1)).clamp(3, 50) as u32, draws: false }
+    }
 }
 
 /// A replay that is under way.
@@ -135,20 +153,24 @@ pub fn run(
     progress: &ProgressBar,
 ) -> Result<Run> {
     let (player, shadow) = (Player::new(log, candidate, backend)?, Shadow::default());
-    let clock = player.clock.clone();
+    let driver_time = |player: &Player<'_>| {
+        let estimate = || USUAL_CALL.mul_f64(player.manager.stats().provider_calls as f64);
+        player.clock.driver_time().unwrap_or_else(estimate)
+    };
     let mut replay = Replay { log, player, shadow, calls: 0, elapsed: Duration::ZERO, progress };
     let (mut picture, mut before_last) = (None, Duration::ZERO);
     let played = (0..passes).try_for_each(|pass| {
-        (picture, before_last) =
-            (draws.then(Picture::default), clock.driver_time().unwrap_or_default());
+        (picture, before_last) = (draws.then(Picture::default), driver_time(&replay.player));
         if pass > 0 {
             replay.rewind()?;
         }
         replay.pass(picture.as_mut())
     });
     let Replay { player, shadow, calls, elapsed, .. } = replay;
-    let (stats, driver_time) = (player.manager.stats(), clock.driver_time());
-    let in_ms = |time: Duration| time.as_micros() as f64 / 1000.0;
+    let (stats, in_all) = (player.manager.stats(), driver_time(&player));
+    let in_ms = |time: Duration| backend.is_simulated().then_some(time.as_micros() as f64 / 1000.0);
+    let (in_last, long_job) = (in_all - before_last, passes.max(LONG_JOB));
+    let in_long_job = in_all + in_last * (long_job - passes);
     Ok(Run {
         strategy: candidate.strategy,
         events: calls,
@@ -158,8 +180,10 @@ pub fn run(
         provider_calls: stats.provider_calls,
         pages_moved: stats.pages_moved,
         passes,
-        driver_ms: driver_time.map(in_ms),
-        last_pass_driver_ms: driver_time.map(|time| in_ms(time - before_last)),
+        driver_ms: in_ms(in_all),
+        last_pass_driver_ms: in_ms(in_last),
+        driver_share: in_long_job.div_duration_f64(PACE * long_job)
+            / log.calls.max(LEAST_CALLS) as f64,
         ns_per_call: (elapsed.as_nanos() as f64 / calls.max(1) as f64 * 10.0).round() / 10.0,
         fences_recorded: player.streams.fences_recorded(),
         skipped: log.skipped,

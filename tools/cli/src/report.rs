@@ -115,7 +115,9 @@ pub fn tables(inputs: &[Input], trials: &[Trial], advice: Option<&Advice>) -> St
             format!("{name:0$}  {1}{result}\n", width(0), figures.collect::<String>())
         });
         let name = advice.map(|_| format!("{}: ", input.name.escape_debug())).unwrap_or_default();
-        format!("{name}{}\n\n{}", summary(&input.log), lines.collect::<String>())
+        let passes = Some(trials[0].runs[log].passes).filter(|&passes| passes > 1);
+        let passes = passes.map(|passes| format!("; {passes} passes")).unwrap_or_default();
+        format!("{name}{}{passes}\n\n{}", summary(&input.log), lines.collect::<String>())
     };
     inputs.iter().enumerate().map(table).collect::<Vec<_>>().join("\n")
 }
@@ -138,7 +140,8 @@ pub fn json_rows(inputs: &[Input], trials: &[Trial], chosen: Option<usize>) -> R
             let (is_default, is_chosen) = (candidate.changes() == 0, chosen == Some(index));
             text += &serde_json::to_string(&Row {
                 log: &input.name,
-                flags: candidate.flags(),
+                flags: [candidate.replay_flags(), vec![format!("--passes={}", run.passes)]]
+                    .concat(),
                 is_default,
                 is_chosen,
                 run,
@@ -200,9 +203,6 @@ impl Advice {
         let settings = if candidate.changes() == 0 { "its defaults" } else { "these settings" };
         let sentence = format!("Use {:?} with {settings}: {}.", candidate.strategy, figures(trial));
         if candidate.settings.usm.is_none() {
-            let flags = [format!("--strategy={}", candidate.strategy.name())]
-                .into_iter()
-                .chain(candidate.flags());
             snippets.push(("In Rust", candidate.rust(scene.max_size)));
             snippets.extend(
                 candidate.limits_string().map(|limits| {
@@ -211,7 +211,7 @@ impl Advice {
             );
             snippets.push((
                 "For `subpool replay`, beside the flags of this run",
-                flags.collect::<Vec<_>>().join(" "),
+                candidate.replay_flags().join(" "),
             ));
         }
         Self { chosen, is_of_search, sentences: vec![sentence], snippets }
@@ -219,10 +219,9 @@ impl Advice {
 }
 
 fn figures(trial: &Trial) -> String {
+    let (footprint, percent) = (trial.footprint(), 100.0 * trial.driver_share());
     format!(
-        "{:.3} times the live bytes, and {} driver calls",
-        trial.footprint(),
-        count(trial.calls() as usize)
+        "{footprint:.3} times the live bytes, and {percent:.2}% of a long job's time in the driver"
     )
 }
 

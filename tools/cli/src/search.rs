@@ -6,11 +6,11 @@ use std::time::Duration;
 use anyhow::Result;
 use indicatif::ProgressBar;
 use rayon::prelude::*;
-use subpool_log::Other;
+use subpool_log::{Log, Other};
 
-use crate::advice::{Input, Trial};
+use crate::advice::{Input, Trial, choose, front};
 use crate::backend::Backend;
-use crate::replay::{self, Terms};
+use crate::replay::Terms;
 use crate::settings::{Candidate, Settings, Strategy};
 
 const KIB: usize = 1 << 10;
@@ -19,13 +19,51 @@ const GIB: usize = 1 << 30;
 /// How often the best candidate of each strategy is varied.
 const ROUNDS: usize = 3;
 
+/// About how many calls of each log the best few candidates are run for at the end. A footprint can still
+/// grow after many passes.
+const FINAL_CALLS: usize = 5_000_000;
+
+/// The terms on which all candidates are compared.
+pub fn briefly(log: &Log) -> Terms {
+    Terms::lasting(log, 0)
+}
+
+/// Runs each strategy's defaults, and then the trials that are worth showing, for longer. If it `draws`,
+/// the runs have pictures.
+pub fn finals(
+    trials: &[Trial],
+    inputs: &[Input],
+    backend: &Backend<'_>,
+    draws: bool,
+    progress: &ProgressBar,
+) -> Result<Vec<Trial>> {
+    let mut best: Vec<_> = front(trials).into_iter().chain(choose(trials)).collect();
+    best.retain(|&index| index >= Strategy::ALL.len());
+    best.sort_by(|&one, &other| {
+        trials[one].footprint().total_cmp(&trials[other].footprint()).then(one.cmp(&other))
+    });
+    best.dedup();
+    let shown: Vec<_> = (0..Strategy::ALL.len()).chain(best).collect();
+    let terms = |log: &Log| Terms { draws, ..Terms::lasting(log, FINAL_CALLS) };
+    let events =
+        inputs.iter().map(|Input { log, .. }| log.events.len() * terms(log).passes as usize);
+    progress.set_length(progress.position() + (shown.len() * events.sum::<usize>()) as u64);
+    let again = |index: usize| {
+        Trial::run(trials[index].candidate.clone(), inputs, backend, terms, progress)
+    };
+    shown.into_par_iter().map(again).collect()
+}
+
 /// The trials, of which the first are each strategy's defaults.
 pub fn search(
     inputs: &[Input],
     backend: &Backend<'_>,
     progress: &ProgressBar,
 ) -> Result<Vec<Trial>> {
-    let events: usize = inputs.iter().map(|input| input.log.events.len()).sum();
+    let events: usize = inputs
+        .iter()
+        .map(|input| input.log.events.len() * briefly(&input.log).passes as usize)
+        .sum();
     let defaults =
         Strategy::ALL.map(|strategy| Candidate { strategy, settings: Settings::default() });
     let (mut next, mut seen, mut trials) = (defaults.to_vec(), HashSet::new(), Vec::new());
@@ -33,18 +71,7 @@ pub fn search(
         next.retain(|candidate| seen.insert((candidate.strategy.name(), candidate.flags())));
         // Each later round tries about thirty.
         progress.set_length(((seen.len() + 30 * (ROUNDS - round)) * events) as u64);
-        let attempt = |candidate: Candidate| {
-            let run = |input: &Input| {
-                replay::run(
-                    &input.log,
-                    &candidate,
-                    backend,
-                    Terms { passes: 1, draws: false },
-                    progress,
-                )
-            };
-            Ok(Trial { runs: inputs.iter().map(run).collect::<Result<_>>()?, candidate })
-        };
+        let attempt = |candidate| Trial::run(candidate, inputs, backend, briefly, progress);
         trials.extend(next.into_par_iter().map(attempt).collect::<Result<Vec<_>>>()?);
         next = Strategy::ALL
             .iter()

@@ -221,6 +221,11 @@ impl Candidate {
         self.given().map(|Given { name, flag, .. }| format!("--{name}={flag}")).collect()
     }
 
+    /// The same with the strategy.
+    pub fn replay_flags(&self) -> Vec<String> {
+        [vec![format!("--strategy={}", self.strategy.name())], self.flags()].concat()
+    }
+
     pub fn rust(&self, max_size: Option<usize>) -> String {
         let call = |Given { name, rust, .. }| {
             format!(

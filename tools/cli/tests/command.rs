@@ -252,3 +252,26 @@ fn a_headroom_takes_its_share_of_the_device_and_a_node_must_exist() {
     replay(CLEAN, &["--node=0"]).refused("--node is for the host provider");
     assert!(replay(CLEAN, &["--provider=host", "--node=999"]).stderr.contains("NUMA node 999"));
 }
+
+#[test]
+fn the_page_never_overwrites_a_log() {
+    let folder = tempfile::tempdir().unwrap();
+    let [log, link] =
+        ["log.csv", "link"].map(|name| folder.path().join(name).to_str().unwrap().to_owned());
+    std::fs::write(&log, CLEAN).unwrap();
+    std::fs::hard_link(&log, &link).unwrap();
+    for verb in ["replay", "tune"] {
+        subpool(&[verb, &log, "--html", &link]).refused("would overwrite the log");
+        let from_input = std::fs::File::open(&log).unwrap();
+        Output::of(command().args([verb, "-", "--html", &log]).stdin(from_input))
+            .refused("would overwrite");
+    }
+    assert_eq!(std::fs::read_to_string(log).unwrap(), CLEAN);
+}
+
+#[test]
+fn a_packed_file_past_the_limit_is_refused_before_it_is_read() {
+    let mut member = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
+    std::io::Write::write_all(&mut member, &vec![b'x'; 1 << 20]).unwrap();
+    replay(member.finish().unwrap().repeat(2049), &[]).refused("larger than the limit of 2 GiB");
+}

@@ -29,8 +29,7 @@ fn every_row_can_be_replayed_and_the_choice_beats_the_defaults() {
     let rows = tune(&[&pinning()], &["--json"]).succeeded().json();
     for row in &rows {
         let flags = row["flags"].as_array().unwrap().iter().map(|flag| flag.as_str().unwrap());
-        let flags: Vec<_> =
-            flags.chain(["--json", "--strategy", row["strategy"].as_str().unwrap()]).collect();
+        let flags: Vec<_> = flags.chain(["--json"]).collect();
         assert_eq!(figures(&replay(pinning(), &flags).succeeded().json()[0]), figures(row));
     }
     let usual =
@@ -55,13 +54,29 @@ fn it_says_when_the_defaults_are_as_good() {
 #[test]
 fn a_choice_must_hold_on_every_log() {
     let pair = "allocate,1,209715200\nfree,1,\n";
-    let repeating = format!("Action,Pointer,Size\n{}", pair.repeat(20_000));
+    let repeating = format!("Action,Pointer,Size\n{}", pair.repeat(1000));
     let calls_on_it = |rows: Vec<Value>| {
         rows.iter().rfind(|row| row["is_chosen"] == true).map(|row| figures(row)[1])
     };
     assert!(
         calls_on_it(tune(&[&pinning(), &repeating], &["--json"]).succeeded().json()).unwrap() < 100
     );
+}
+
+#[test]
+fn the_first_mapping_of_memory_does_not_count_as_a_cost_that_recurs() {
+    // Weights that stay, and one step whose blocks `Bucket` would get from the driver each time.
+    let row = |action, n: usize| format!("{action},{n},{}\n", (5 + n % 7) << 20);
+    let allocations = (1..400).map(|n| row("allocate", n));
+    let rows: String = allocations.chain((300..400).map(|n| row("free", n))).collect();
+    let log = format!("Action,Pointer,Size\n{rows}");
+
+    let chosen = tune(&[&log], &["--virtual", "--json"]).succeeded().json();
+    let chosen = chosen.iter().find(|row| row["is_chosen"] == true).unwrap();
+    assert!(chosen["strategy"] == "arena" && chosen["last_pass_driver_ms"] == 0.0, "{chosen}");
+    let page = tempfile::NamedTempFile::new().unwrap();
+    replay(log, &["--virtual", "--html", page.path().to_str().unwrap()]).succeeded();
+    assert!(std::fs::read_to_string(page).unwrap().contains("Use Arena"));
 }
 
 #[test]

@@ -29,7 +29,7 @@ pub use events::{
     After, Event, Growth, KeyFacts, Kind, Log, ManagerFacts, NO_STREAM, Other, Skipped,
     SnapshotFacts, UNKNOWN_ALIGN,
 };
-pub use text::{MAX_BYTES, too_large};
+pub use text::check_size;
 
 use rows::Rows;
 use text::Text;

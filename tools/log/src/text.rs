@@ -1,6 +1,7 @@
 //! A log's bytes as UTF-8 lines that end in line feeds, within limits.
 
-use std::io::{self, BufRead, BufReader, Read};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Seek};
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
@@ -9,9 +10,31 @@ use flate2::bufread::MultiGzDecoder;
 pub const MAX_BYTES: u64 = 2 << 30;
 /// The most text from one row to the next. The reader looks ahead, so this is give or take 8 KiB.
 const MAX_ROW: usize = 1 << 20;
+/// The first byte of such a file, and of no text.
+const GZIP: u8 = 0x1f;
 
 pub fn too_large() -> io::Error {
     io::Error::other("the log is larger than the limit of 2 GiB; split it")
+}
+
+/// Refuses a file that is past the limit, in far less time and memory than it would take to read that much.
+pub fn check_size(mut file: &File) -> io::Result<()> {
+    /// No gzip file unpacks to more than this many times its size.
+    const MOST_RATIO: u64 = 1032;
+
+    let (metadata, mut first) = (file.metadata()?, [0]);
+    let mut size = metadata.len();
+    if metadata.is_file() && (MAX_BYTES / MOST_RATIO..=MAX_BYTES).contains(&size) {
+        file.read_exact(&mut first).and_then(|()| file.rewind())?;
+        if first == [GZIP] {
+            // The size that gzip notes is only that of the last member, modulo 4 GiB. The reader reports any damage.
+            let text = MultiGzDecoder::new(BufReader::new(file)).take(MAX_BYTES + 1);
+            size = io::copy(&mut BufReader::with_capacity(1 << 18, text), &mut io::sink())
+                .unwrap_or(0);
+            file.rewind()?;
+        }
+    }
+    if size > MAX_BYTES { Err(too_large()) } else { Ok(()) }
 }
 
 pub fn damaged(error: io::Error) -> io::Error {
@@ -21,7 +44,7 @@ pub fn damaged(error: io::Error) -> io::Error {
 /// Unpacks gzip, and passes on anything else.
 pub fn unpack<'a>(input: impl Read + 'a) -> io::Result<Box<dyn BufRead + 'a>> {
     let mut input = BufReader::new(input);
-    let is_gzip = input.fill_buf()?.first() == Some(&0x1f);
+    let is_gzip = input.fill_buf()?.first() == Some(&GZIP);
     Ok(if is_gzip { Box::new(BufReader::new(MultiGzDecoder::new(input))) } else { Box::new(input) })
 }
 

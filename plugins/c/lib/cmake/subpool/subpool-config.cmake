@@ -9,6 +9,7 @@ if(NOT TARGET subpool::subpool)
     set_target_properties(subpool::static PROPERTIES
         IMPORTED_LOCATION "${_subpool_prefix}/lib/libsubpool.a"
         INTERFACE_INCLUDE_DIRECTORIES "${_subpool_prefix}/include"
+        INTERFACE_LINK_OPTIONS "LINKER:--exclude-libs,libsubpool.a"
         INTERFACE_LINK_LIBRARIES "pthread;dl;m")
     unset(_subpool_prefix)
 endif()
