@@ -112,5 +112,7 @@ mod promises {
 #[doc = include_str!("../docs/adapter.md")]
 #[doc = include_str!("../docs/level-zero.md")]
 #[doc = include_str!("../docs/runtimes.md")]
+#[doc = include_str!("../docs/settings.md")]
+#[doc = include_str!("../docs/strategies.md")]
 #[doc = include_str!("../docs/streams.md")]
 mod manual {}

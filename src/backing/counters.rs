@@ -142,17 +142,28 @@ pub(crate) struct LocalCount {
     bytes: usize,
     /// The most that has been compared with the peaks since the shared counters last heard of it.
     compared: usize,
+    /// How many blocks it has counted, and how many of those the shared counters have.
     allocations: u64,
+    settled: u64,
 }
 
 impl LocalCount {
     /// The batch for blocks of slabs.
     pub(crate) const BATCH: usize = 256 << 10;
 
-    /// Counts a block of `bytes`, unless the shared counters would have to hear of it.
+    /// The slow path then costs a call about one instruction. At 100 calls a second, it comes every 10 s.
+    const PERIOD: u64 = 1024;
+
+    /// Whether the next block is to take the slow path, which looks at the clock.
+    #[inline(always)]
+    pub(crate) fn is_due(&self) -> bool {
+        (self.allocations + 1).is_multiple_of(Self::PERIOD)
+    }
+
+    /// Counts a block of `bytes`, unless it is due or the shared counters would have to hear of it.
     #[inline(always)]
     pub(crate) fn try_add(&mut self, bytes: usize) -> bool {
-        let fits = self.bytes + bytes <= 2 * Self::BATCH;
+        let fits = self.bytes + bytes <= 2 * Self::BATCH && !self.is_due();
         if fits {
             self.bytes += bytes;
             self.allocations += 1;
@@ -215,8 +226,9 @@ impl LocalCount {
 
     /// Publishes the count of allocations, and returns the bytes that are unpublished.
     pub(crate) fn settle(&mut self, account: &Account) -> usize {
-        if self.allocations > 0 {
-            account.add_allocations(std::mem::take(&mut self.allocations));
+        if self.allocations > self.settled {
+            account.add_allocations(self.allocations - self.settled);
+            self.settled = self.allocations;
         }
         self.bytes
     }

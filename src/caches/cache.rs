@@ -8,10 +8,10 @@ use super::classes::is_aligned;
 use super::remote::{Batch, Inbox};
 use super::spares::Spares;
 use crate::backing::{Backing, LocalCount};
-use crate::map::{BlockRef, Class, END, MAX_STAMPED, SpanRef};
+use crate::map::{BlockRef, Class, END, SpanRef};
 use crate::sync::atomic::AtomicBool;
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use crate::sync::{Countdown, Guard, Lock, Mutex, Padded, kind, scaled};
+use crate::sync::{Guard, Lock, Mutex, Padded, kind, scaled};
 
 /// A batch is sent when it has this many blocks, or when a block of another slab is freed.
 const BATCH_BLOCKS: u16 = scaled(128, 2) as u16;
@@ -45,7 +45,6 @@ pub(crate) struct Cache {
 #[repr(C, align(128))]
 pub(super) struct Local {
     pub(super) used: LocalCount,
-    countdown: Countdown,
     outbox: Option<Batch>,
     spares: Spares,
     bins: Bins,
@@ -62,11 +61,12 @@ impl Cache {
     pub(super) fn new(index: usize, classes: usize, shared: Arc<Shared>) -> Self {
         let local = Lock::new(Local {
             used: LocalCount::default(),
-            countdown: Countdown::default(),
             outbox: None,
             spares: Spares::new(classes, shared.backing.cache_limit().cloned()),
             bins: Bins::new(),
         });
+        // The fast path of freeing, which needs the bias, would let frees pass unseen.
+        let local = if shared.backing.state.is_observed() { local.never_biased() } else { local };
         Self { local, inbox: Padded::default(), index, is_marked: AtomicBool::new(false), shared }
     }
 
@@ -112,30 +112,26 @@ impl Cache {
         let size = slab.block_size();
         // SAFETY: `Classes::new` has checked that. It spares a small alignment the test below.
         unsafe { std::hint::assert_unchecked(size.is_multiple_of(8)) };
-        (is_aligned(size, align) && !local.countdown.is_due() && local.used.try_add(size))
-            .then(|| local.bins.pop(class, slab))
+        (is_aligned(size, align) && local.used.try_add(size)).then(|| local.bins.pop(class, slab))
     }
 
-    /// The fast path of freeing: takes back the block that `find` gives, if `slab` has this thread's
-    /// stamp, the block is live, no shared counter is involved, and the slab does not become empty or
-    /// may stay so. The record may be any that the address map has.
+    /// The fast path of freeing: puts a block back, if its slab's cache is this thread's alone, no shared
+    /// counter is involved, and the slab does not become empty or may stay so.
     ///
     /// # Safety
     ///
-    /// If that block is live, it is the caller's to free.
+    /// The caller has claimed the block.
     #[inline(always)]
-    pub(crate) unsafe fn free_at_once(
-        slab: SpanRef,
-        find: impl FnOnce() -> Option<BlockRef>,
-    ) -> bool {
-        let Some(owner) = NonNull::new(slab.owner.load(Relaxed)) else { return false };
-        // SAFETY: a slab is stamped under its owner's lock, which starts the cache, and loses the
-        // stamp when it is adopted or closed. Nothing below takes a lock.
-        let entered = unsafe { slab.stamp.enter::<Local>(owner.cast().as_ptr()) };
-        let Some(mut local) = entered else { return false };
-        let Some(block) = find() else { return false };
-        let is_simple = block.is_simply_live()
-            && (bins::taken(slab) > 1 || local.spares.is_listed(slab))
+    pub(crate) unsafe fn free_at_once(block: BlockRef) -> bool {
+        let slab = block.span;
+        // SAFETY: the block keeps its sub-pool's caches alive.
+        let Some(owner) = (unsafe { slab.owner.load(Acquire).cast::<Self>().as_ref() }) else {
+            return false;
+        };
+        // Adopting the slab since would have ended the bias.
+        // SAFETY: nothing below takes a lock.
+        let Some(mut local) = (unsafe { owner.local.enter_briefly() }) else { return false };
+        let is_simple = (bins::taken(slab) > 1 || local.spares.is_listed(slab))
             && local.used.try_subtract(slab.block_size());
         if is_simple {
             local.bins.push(Batch::of(block));
@@ -190,7 +186,6 @@ impl Cache {
         theirs.collect(empty);
         let slab = theirs.open_slab(class)?;
         theirs.evict(slab, empty);
-        slab.stamp.clear();
         slab.owner.store(self.as_owner(), Release);
         ours.local.spares.gain(slab);
         ours.local.bins.link(slab);
@@ -243,7 +238,7 @@ impl LockedCache<'_> {
     /// The same, but it declines a request now and then. That takes the slow path, where memory decays.
     #[inline]
     pub(super) fn allocate_unless_due(&mut self, class: Class) -> Option<BlockRef> {
-        if self.local.countdown.take_due() { None } else { self.allocate(class) }
+        if self.local.used.is_due() { None } else { self.allocate(class) }
     }
 
     /// Stops counting a block of `slab` as used.
@@ -259,7 +254,6 @@ impl LockedCache<'_> {
     #[inline]
     #[must_use]
     pub(super) fn push(&mut self, block: BlockRef) -> bool {
-        block.span.stamp.renew(&self.cache().local);
         self.local.bins.push(Batch::of(block))
     }
 
@@ -314,13 +308,6 @@ impl LockedCache<'_> {
         self.local.spares.gain(slab);
         if first_free != END {
             self.local.bins.link(slab);
-        }
-    }
-
-    /// Lets this thread free to a new slab, none of whose blocks is live yet, on the fast path.
-    pub(super) fn stamp(&self, slab: SpanRef) {
-        if slab.block_size() <= MAX_STAMPED {
-            slab.stamp.issue(&self.cache().local);
         }
     }
 

@@ -188,10 +188,6 @@ impl ThreadCaches {
     pub(crate) fn install(&self, cache: &Cache, slab: SpanRef, class: Class) -> Option<BlockRef> {
         let mut cache = cache.lock();
         cache.install(slab, class, |_| true);
-        // A stamp would let frees pass unseen.
-        if !self.shared.backing.state.is_observed() {
-            cache.stamp(slab);
-        }
         cache.allocate(class)
     }
 

@@ -47,7 +47,7 @@ impl<'a> LaneRef<'a> {
     #[inline(always)]
     pub(crate) fn lend_unless_due(self, class: Class) -> Option<Option<BlockRef>> {
         let mut locked = self.lock()?;
-        if locked.lane().countdown.take_due() {
+        if locked.is_due() && locked.lane().has_any(class) {
             None
         } else {
             Some(locked.lend(Wanted::OfSlab(class)))

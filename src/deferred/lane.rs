@@ -6,7 +6,6 @@ use std::sync::Arc;
 use crate::contract::span::SpanRequest;
 use crate::map::{BlockRef, Class};
 use crate::order::{Ticket, Timeline};
-use crate::sync::Countdown;
 
 /// A lane with fewer blocks than this is left to a thread that is busy in it, as a cache is.
 const SHORT: usize = 4096;
@@ -27,7 +26,6 @@ pub(super) struct Lane {
     pub(super) timeline: Arc<Timeline>,
     /// The heap that last served the stream.
     pub(super) home: usize,
-    pub(super) countdown: Countdown,
     /// Slabs' blocks by class, the latest last.
     stacks: Vec<Vec<Freed>>,
     /// How many blocks those have.
@@ -50,7 +48,6 @@ impl Lane {
             id: timeline.id,
             timeline,
             home: 0,
-            countdown: Countdown::default(),
             stacks: Vec::new(),
             stacked: 0,
             unpooled: BTreeMap::new(),
@@ -103,6 +100,10 @@ impl Lane {
         let mut fitting = self.unpooled.range((request.size, 0)..=(most, usize::MAX));
         let (&key, _) = fitting.find(|((_, address), _)| address.is_multiple_of(request.align))?;
         self.unpooled.remove(&key)
+    }
+
+    pub(super) fn has_any(&self, class: Class) -> bool {
+        self.stacks.get(usize::from(class)).is_some_and(|stack| !stack.is_empty())
     }
 
     pub(super) fn has_unpooled(&self) -> bool {

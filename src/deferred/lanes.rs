@@ -56,6 +56,7 @@ pub(super) struct LockedLane<'a> {
     shard: Guard<'a, Shard>,
     /// No reference: a free may end the sub-pool in a function that was passed this.
     lanes: NonNull<Lanes>,
+    user: NonNull<AtomicUsize>,
 }
 
 impl Lanes {
@@ -74,14 +75,18 @@ impl Lanes {
 
     #[inline(always)]
     pub(super) fn lock(&self, id: u64) -> Option<LockedLane<'_>> {
-        let mut shard = self.shard(id).get()?.shard.lock();
-        shard.find(id).then_some(LockedLane { shard, lanes: self.into() })
+        let mut locked = self.lock_shard(self.shard(id).get()?);
+        locked.shard.find(id).then_some(locked)
+    }
+
+    #[inline(always)]
+    fn lock_shard<'a>(&self, shared: &'a SharedShard) -> LockedLane<'a> {
+        LockedLane { shard: shared.shard.lock(), lanes: self.into(), user: (&shared.user).into() }
     }
 
     /// The lane of `timeline`, and whether that is new.
     pub(super) fn lock_or_add(&self, timeline: &Arc<Timeline>) -> (LockedLane<'_>, bool) {
-        let shard = &self.shard(timeline.id).get_or_set(Box::default).shard;
-        let mut locked = LockedLane { shard: shard.lock(), lanes: self.into() };
+        let mut locked = self.lock_shard(self.shard(timeline.id).get_or_set(Box::default));
         let is_new = !locked.shard.find(timeline.id);
         if is_new {
             locked.shard.put_in_front(Lane::new(timeline.clone()));
@@ -169,13 +174,22 @@ impl<'a> LockedLane<'a> {
         self.shard.front.as_mut().expect("the lane is in front")
     }
 
+    #[inline(always)]
+    pub(super) fn is_due(&self) -> bool {
+        self.shard.used.is_due()
+    }
+
     /// Hands out again a block that the stream has freed.
     #[inline(always)]
     pub(super) fn lend(&mut self, wanted: Wanted) -> Option<BlockRef> {
         let freed = self.lane().pop(wanted)?;
-        if self.lane().is_short() && self.shard.others.is_empty() {
-            let shared = self.lanes().shard(self.lane().id).get();
-            shared.inspect(|shared| shared.user.store(thread::slot(), Relaxed));
+        // SAFETY: as in `lanes`.
+        let user = unsafe { self.user.as_ref() };
+        if user.load(Relaxed) != thread::slot()
+            && self.lane().is_short()
+            && self.shard.others.is_empty()
+        {
+            user.store(thread::slot(), Relaxed);
         }
         Some(self.hand_out(freed))
     }

@@ -117,10 +117,9 @@ impl BitTree {
     fn grow_for(&mut self, number: usize) {
         let mut larger = Self::with_leaves((number / 64 + 1).next_power_of_two());
         larger.sparse = std::mem::take(&mut self.sparse);
-        let mut next = self.at_or_before(usize::MAX);
-        while let Some(number) = next {
-            larger.insert(number);
-            next = number.checked_sub(1).and_then(|before| self.at_or_before(before));
+        for (index, &word) in self.words[self.leaves..].iter().enumerate().filter(|it| *it.1 != 0) {
+            larger.insert(64 * index);
+            larger.words[larger.leaves + index] = word;
         }
         *self = larger;
     }

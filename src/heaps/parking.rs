@@ -15,6 +15,8 @@ use crate::sync::scaled;
 const STEADY_AFTER: u32 = scaled(4096, 1) as u32;
 /// All parked spans go back after this many frees, so that sizes nobody asks for do not stay.
 const CLEARED_AFTER: u32 = 1 << 18;
+/// No more are parked at once, so that giving them all back takes no call long.
+const MOST_PARKED: usize = 1024;
 /// There are 16 bins for each doubling of size.
 const BIN_BITS: u32 = 4;
 const BINS: usize = 512;
@@ -85,7 +87,7 @@ impl Parking {
     pub(super) fn start(&mut self, reserved: usize) {
         self.boundary = if self.rounding.is_some() { usize::MAX } else { reserved / 5 * 4 };
         self.stacks.get_or_insert_with(|| {
-            Box::new(Stacks { tops: [(None, 0); BINS], bits: [0; BINS / 64 + 1] })
+            Box::new(Stacks { tops: [(None, 0); BINS], bits: [0; BINS / 64 + 1], count: 0 })
         });
     }
 
@@ -97,7 +99,10 @@ impl Parking {
     /// Parks a single block of `size` that lies `depth` bytes into the heap, if it should be.
     #[inline(always)]
     pub(super) fn push(&mut self, record: SpanRef, size: usize, depth: usize) -> bool {
-        let stacks = self.stacks.as_mut().filter(|_| depth < self.boundary);
+        let stacks = self
+            .stacks
+            .as_mut()
+            .filter(|stacks| depth < self.boundary && stacks.count < MOST_PARKED);
         stacks.map(|stacks| stacks.push(record, size)).is_some()
     }
 
@@ -132,6 +137,7 @@ struct Stacks {
     tops: [(Option<SpanRef>, usize); BINS],
     /// A bit for each bin that has spans, and a word of zeros.
     bits: [u64; BINS / 64 + 1],
+    count: usize,
 }
 
 #[inline(always)]
@@ -149,6 +155,7 @@ impl Stacks {
         record.slab.next.set(next);
         record.other_size.store(next_size, Relaxed);
         self.bits[bin / 64] |= 1 << (bin % 64);
+        self.count += 1;
     }
 
     #[inline(always)]
@@ -157,6 +164,7 @@ impl Stacks {
         let record = top.0.filter(|&record| wanted(record))?;
         *top = (record.slab.next.get(), record.other_size.load(Relaxed));
         self.bits[bin / 64] ^= u64::from(top.0.is_none()) << (bin % 64);
+        self.count -= 1;
         Some(record)
     }
 

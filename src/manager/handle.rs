@@ -152,7 +152,7 @@ impl SubPoolHandle {
     /// As for [`PoolManager::free_async`](crate::PoolManager::free_async).
     pub unsafe fn free_async(&self, ptr: NonNull<u8>, stream: &StreamHandle) -> Result<(), Error> {
         // SAFETY: the caller's promise.
-        unsafe { self.scope().claim(ptr) }?.free_on(&stream.timeline)
+        unsafe { self.scope().free_on(ptr, &stream.timeline) }
     }
 
     /// Frees a block of any sub-pool of the same manager, once all of `fences` have completed.

@@ -339,7 +339,7 @@ impl<K, S, P> PoolManager<K, S, P> {
     /// `stream` is ordered after all of it.
     pub unsafe fn free_async(&self, ptr: NonNull<u8>, stream: &StreamHandle) -> Result<(), Error> {
         // SAFETY: the caller's promise.
-        unsafe { self.scope().claim(ptr) }?.free_on(&stream.timeline)
+        unsafe { self.scope().free_on(ptr, &stream.timeline) }
     }
 
     /// Frees a block once all of `fences` have completed: for out-of-order queues, and blocks that

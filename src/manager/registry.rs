@@ -116,7 +116,7 @@ impl Registry {
     /// As for [`PoolManager::free_async`](crate::PoolManager::free_async).
     pub unsafe fn free_async(&self, ptr: NonNull<u8>, stream: &StreamHandle) -> Result<(), Error> {
         // SAFETY: the caller's promise.
-        unsafe { self.scope().claim(ptr) }?.free_on(&stream.timeline)
+        unsafe { self.scope().free_on(ptr, &stream.timeline) }
     }
 
     /// Frees a block of any of the registry's managers once all of `fences` have completed.

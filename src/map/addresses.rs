@@ -86,31 +86,24 @@ impl AddressMap {
         self.table.insert(base, size, record);
     }
 
-    /// The record that most likely describes `address`, if that is in a short span.
-    #[inline(always)]
-    pub(crate) fn by_page(&self, address: usize) -> SpanRef {
-        self.table.by_page(address)
-    }
-
-    /// Claims the live block that starts at `address`, given what [`Self::by_page`] says of that. May miss.
+    /// Claims the live block that starts at `address`, unless it is lent. May miss.
     #[inline(always)]
     pub(crate) fn claim_at_once(
         &self,
-        by_page: SpanRef,
         address: usize,
         manager: Option<NonZero<u64>>,
     ) -> Option<BlockRef> {
-        self.table.likely(by_page, address)?.claim_at_once(address, manager)
+        self.table.likely(address)?.claim_at_once(address, manager)
     }
 
-    /// The same for any live block, lent or stamped. May miss.
+    /// The same, lent or not.
     #[inline(always)]
     pub(crate) fn claim_likely(
         &self,
         address: usize,
         manager: Option<NonZero<u64>>,
     ) -> Option<Claimed> {
-        self.table.likely(self.by_page(address), address)?.claim(address, manager)
+        self.table.likely(address)?.claim(address, manager)
     }
 
     /// Claims the live block that starts at `address`.
@@ -136,7 +129,7 @@ impl AddressMap {
     /// What it finds may be out of date.
     #[inline(always)]
     fn read_block(&self, address: usize) -> Option<BlockView> {
-        self.table.likely(self.by_page(address), address)?.read_block(address)
+        self.table.likely(address)?.read_block(address)
     }
 
     #[inline(never)]

@@ -12,7 +12,7 @@ pub(crate) use addresses::AddressMap;
 pub use label::Tag;
 pub(crate) use label::{Identity, LabelRef, OldLabel, OwnedLabelSet};
 pub(crate) use record::{
-    BlockRef, BlockView, Claimed, Class, END, Link, Loan, MAX_STAMPED, SpanInfo, SpanOwner, SpanRef,
+    BlockRef, BlockView, Claimed, Class, END, Link, Loan, SpanInfo, SpanOwner, SpanRef,
 };
 pub(crate) use spanless::Spanless;
 pub(crate) use store::LocalRecords;

@@ -3,8 +3,8 @@
 use super::record::{OwnedRecord, SpanRef};
 use crate::sync::Mutex;
 
-/// One shelf for each power of two of blocks.
-type Shelves = [Vec<SpanRef>; 16];
+/// There is one shelf for each power of two of blocks.
+const SHELVES: usize = 16;
 
 #[inline]
 fn shelf_for(blocks: usize) -> usize {
@@ -18,14 +18,16 @@ pub(crate) struct RecordStore(Mutex<Stock>);
 #[derive(Default)]
 struct Stock {
     all: Vec<OwnedRecord>,
-    closed: Shelves,
+    /// Linked through `slab.next`, so that no free has a long list to copy.
+    closed: [Option<SpanRef>; SHELVES],
 }
 
 impl RecordStore {
     /// A closed record with room for `blocks`.
     pub(crate) fn take(&self, blocks: usize) -> SpanRef {
         let mut stock = self.0.lock();
-        stock.closed[shelf_for(blocks)].pop().unwrap_or_else(|| {
+        let top = &mut stock.closed[shelf_for(blocks)];
+        top.inspect(|record| *top = record.slab.next.get()).unwrap_or_else(|| {
             let record = OwnedRecord::new(blocks.next_power_of_two());
             let span = record.get();
             stock.all.push(record);
@@ -34,13 +36,14 @@ impl RecordStore {
     }
 
     pub(crate) fn put(&self, record: SpanRef) {
-        self.0.lock().closed[shelf_for(record.capacity())].push(record);
+        let top = &mut self.0.lock().closed[shelf_for(record.capacity())];
+        record.slab.next.set(top.replace(record));
     }
 }
 
 /// A heap's own few closed records, which it takes and puts without the store's lock.
 #[derive(Default)]
-pub(crate) struct LocalRecords(Shelves);
+pub(crate) struct LocalRecords([Vec<SpanRef>; SHELVES]);
 
 impl LocalRecords {
     const PER_SHELF: usize = 256;

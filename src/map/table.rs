@@ -119,14 +119,15 @@ impl Table {
 
     /// The record entered under the page of `address`, unless another leaf has taken the shortcut.
     #[inline]
-    pub(super) fn by_page(&self, address: usize) -> SpanRef {
+    fn by_page(&self, address: usize) -> SpanRef {
         // SAFETY: it is a leaf of the recycler, whose links are not null.
         unsafe { (*self.shortcut(address).load(Acquire)).link(address).get().unwrap_unchecked() }
     }
 
-    /// The one record that most likely describes `address`, given the one [by its page](Self::by_page).
+    /// The one record that most likely describes `address`.
     #[inline(always)]
-    pub(super) fn likely(&self, by_page: SpanRef, address: usize) -> Option<SpanRef> {
+    pub(super) fn likely(&self, address: usize) -> Option<SpanRef> {
+        let by_page = self.by_page(address);
         if by_page == self.nowhere.get() { self.by_start(address) } else { Some(by_page) }
     }
 

@@ -6,7 +6,7 @@ use super::claim::{Claim, Scope};
 use super::put_back::{Errors, free_plain};
 use crate::caches::Cache;
 use crate::error::Error;
-use crate::map::{BlockRef, SpanRef};
+use crate::map::BlockRef;
 
 impl Scope<'_> {
     /// # Safety
@@ -14,25 +14,10 @@ impl Scope<'_> {
     /// As for [`Self::claim`].
     #[inline(always)]
     pub(crate) unsafe fn free(self, ptr: NonNull<u8>) -> Result<(), Error> {
-        let address = ptr.addr().get();
-        let span = self.map.by_page(address);
         // SAFETY: the caller's promise.
         unsafe {
-            match Cache::free_at_once(span, || span.block_at(address, self.manager)) {
-                true => Ok(()),
-                false => self.claim_and_free(ptr, span),
-            }
-        }
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Self::claim`].
-    #[inline(never)]
-    unsafe fn claim_and_free(self, ptr: NonNull<u8>, by_page: SpanRef) -> Result<(), Error> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match self.map.claim_at_once(by_page, ptr.addr().get(), self.manager) {
+            match self.map.claim_at_once(ptr.addr().get(), self.manager) {
+                Some(block) if Cache::free_at_once(block) => Ok(()),
                 Some(block) => free_plain(block, Errors::Return),
                 None => self.free_slowly(ptr),
             }
@@ -56,23 +41,13 @@ impl Scope<'_> {
 /// The caller owns it.
 #[inline(always)]
 pub(crate) unsafe fn drop_block(block: BlockRef) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        if !Cache::free_at_once(block.span, || Some(block)) {
-            drop_slowly(block);
+    // SAFETY: each is called once the block is claimed.
+    let _always_ok = unsafe {
+        match block.claim_own() {
+            true if Cache::free_at_once(block) => Ok(()),
+            true => free_plain(block, Errors::Keep),
+            false => drop_lent(block),
         }
-    }
-}
-
-/// # Safety
-///
-/// As for [`drop_block`].
-#[inline(never)]
-unsafe fn drop_slowly(block: BlockRef) {
-    let _always_ok = match block.claim_own() {
-        // SAFETY: it has just been claimed.
-        true => unsafe { free_plain(block, Errors::Keep) },
-        false => drop_lent(block),
     };
 }
 

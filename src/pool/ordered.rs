@@ -1,8 +1,9 @@
 //! Freeing a block that may have to wait: for a stream, for fences, or for an export to end.
 
+use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::claim::{Claim, pool_of};
+use super::claim::{Claim, Scope, pool_of};
 use super::drain::{Depth, Drain};
 use super::observer::{After, Call};
 use super::owners::Pool;
@@ -13,6 +14,41 @@ use crate::error::Error;
 use crate::heaps::{FreedOnStream, Heaps};
 use crate::map::SpanRef;
 use crate::order::{Ticket, Tickets, Timeline};
+
+impl Scope<'_> {
+    /// Frees the block at `ptr` after the work that `stream` has now.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::claim`].
+    #[inline(always)]
+    pub(crate) unsafe fn free_on(
+        self,
+        ptr: NonNull<u8>,
+        stream: &Arc<Timeline>,
+    ) -> Result<(), Error> {
+        match self.map.claim_likely(ptr.addr().get(), self.manager) {
+            Some(claimed) => Claim(claimed).free_on(stream),
+            // SAFETY: the caller's promise.
+            None => unsafe { self.search_and_free_on(ptr, stream) },
+        }
+    }
+
+    /// Apart, so that the usual claim stays in registers.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::claim`].
+    #[inline(never)]
+    unsafe fn search_and_free_on(
+        self,
+        ptr: NonNull<u8>,
+        stream: &Arc<Timeline>,
+    ) -> Result<(), Error> {
+        // SAFETY: the caller's promise.
+        unsafe { self.claim(ptr) }?.free_on(stream)
+    }
+}
 
 impl Claim {
     fn address(&self) -> usize {
@@ -46,7 +82,7 @@ impl Claim {
 
     /// Frees the block after the work that `stream` has now.
     #[inline(always)]
-    pub(crate) fn free_on(self, stream: &Arc<Timeline>) -> Result<(), Error> {
+    fn free_on(self, stream: &Arc<Timeline>) -> Result<(), Error> {
         let pool = self.pool();
         if !pool.state.frees_plainly() || pool.deferred.may_have_tickets(self.0, stream) {
             return self.free_with_care_on(stream);

@@ -24,7 +24,7 @@ pub(super) enum Errors {
 /// # Safety
 ///
 /// The caller has claimed it.
-#[inline(always)]
+#[inline(never)]
 pub(super) unsafe fn free_plain(block: BlockRef, errors: Errors) -> Result<(), Error> {
     // SAFETY: the caller's promise.
     unsafe {

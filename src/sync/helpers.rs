@@ -45,34 +45,3 @@ pub(crate) fn push_pruning<T>(list: &mut VecDeque<T>, item: T, wanted: impl FnMu
 pub(crate) fn lock_std<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
-
-/// Has one call in [`Self::PERIOD`] leave a fast path, so that the slow one can look at the clock.
-pub(crate) struct Countdown(i32);
-
-impl Countdown {
-    /// The slow path then costs a call about one instruction. At 100 calls a second, it comes every 10 s.
-    const PERIOD: i32 = 1024;
-
-    /// Counts a call, and returns whether one is due. That stays so until [`Self::take_due`].
-    #[inline(always)]
-    pub(crate) fn is_due(&mut self) -> bool {
-        self.0 = self.0.wrapping_sub(1);
-        self.0 < 0
-    }
-
-    /// The same, but it starts afresh if one is.
-    #[inline(always)]
-    pub(crate) fn take_due(&mut self) -> bool {
-        let is_due = self.is_due();
-        if is_due {
-            *self = Self::default();
-        }
-        is_due
-    }
-}
-
-impl Default for Countdown {
-    fn default() -> Self {
-        Self(Self::PERIOD)
-    }
-}

@@ -13,11 +13,11 @@ use std::ops::{Deref, DerefMut};
 use std::ptr;
 use std::sync::Arc;
 
+use super::barrier;
 use super::shim::atomic::AtomicUsize;
 use super::shim::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::shim::{UnsafeCell, back_off, scaled};
 use super::thread::{self, LockFlags};
-use super::{barrier, kind};
 
 /// How many turns in a row earn the bias. Each revocation doubles that, up to the second number.
 const STREAKS: (usize, usize) = (scaled(64, 1), 1 << 16);
@@ -59,6 +59,12 @@ impl<T, const KIND: usize> Lock<T, KIND> {
         }
     }
 
+    pub(crate) fn never_biased(mut self) -> Self {
+        self.history =
+            UnsafeCell::new(History { holder: None, last: 0, streak: 0, needed: usize::MAX });
+        self
+    }
+
     #[inline(always)]
     pub(crate) fn lock(&self) -> Guard<'_, T> {
         self.enter_biased().unwrap_or_else(|| self.guard(self.lock_shared()))
@@ -94,32 +100,16 @@ impl<T, const KIND: usize> Lock<T, KIND> {
     /// The caller does nothing under the guard that could take a lock.
     #[inline(always)]
     pub(crate) unsafe fn enter_briefly(&self) -> Option<Guard<'_, T>> {
-        // SAFETY: the caller's promise, and the test is the one that is asked for.
-        unsafe { Self::enter_briefly_if(self, |flags| self.is_biased_to(flags)) }
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Self::enter_briefly`]. If `has_bias` holds, the lock lives and is biased to this thread.
-    #[inline(always)]
-    pub(super) unsafe fn enter_briefly_if<'a>(
-        lock: *const Self,
-        has_bias: impl FnOnce(&LockFlags) -> bool,
-    ) -> Option<Guard<'a, T>> {
         // SAFETY: as in `enter_biased`.
         let flags = unsafe { thread::lock_flags() }?;
-        flags.briefly_inside.store(lock.addr(), Release);
+        flags.briefly_inside.store(self.address(), Release);
+        let guard = self.guard(&flags.briefly_inside);
         flags.barrier.light();
-        if has_bias(flags) {
-            // SAFETY: the caller's promise.
-            return Some(unsafe { &*lock }.guard(&flags.briefly_inside));
-        }
-        flags.briefly_inside.store(0, Release);
-        None
+        self.is_biased_to(flags).then_some(guard)
     }
 
     #[inline(always)]
-    pub(super) fn is_biased_to(&self, flags: &LockFlags) -> bool {
+    fn is_biased_to(&self, flags: &LockFlags) -> bool {
         self.biased_to.load(Relaxed) == ptr::from_ref(flags).addr()
     }
 
@@ -163,9 +153,6 @@ impl<T, const KIND: usize> Lock<T, KIND> {
             && self.biased_to.load(Relaxed) != 0
         {
             self.biased_to.store(0, Relaxed);
-            if KIND == kind::CACHE {
-                holder.terms.advance();
-            }
             holder.barrier.heavy();
             (history.streak, history.needed) = (0, STREAKS.1.min(2 * history.needed));
         }

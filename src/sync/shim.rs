@@ -14,32 +14,6 @@ pub(crate) fn model_is_failing() -> bool {
     cfg!(loom) && std::thread::panicking()
 }
 
-/// An atomic that can be read as plain memory, which the compiler may fold into another instruction.
-pub(crate) trait Settled<T> {
-    /// # Safety
-    ///
-    /// No write races with this. Loom checks that.
-    unsafe fn settled(&self) -> T;
-}
-
-macro_rules! settled {
-    ($($atomic:ty => $plain:ty),*) => {$(
-        impl Settled<$plain> for $atomic {
-            #[inline(always)]
-            unsafe fn settled(&self) -> $plain {
-                #[cfg(loom)]
-                // SAFETY: the caller's promise.
-                return unsafe { self.unsync_load() };
-                #[cfg(not(loom))]
-                // SAFETY: the caller's promise.
-                return unsafe { *self.as_ptr() };
-            }
-        }
-    )*};
-}
-
-settled!(atomic::AtomicU64 => u64, atomic::AtomicPtr<u8> => *mut u8);
-
 #[cfg(not(loom))]
 mod platform {
     pub(crate) use std::sync::{Condvar, Mutex, MutexGuard, RwLock, atomic};

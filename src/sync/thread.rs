@@ -10,7 +10,6 @@ use super::helpers::push_pruning;
 use super::kind;
 use super::shim::atomic::AtomicUsize;
 use super::shim::{global, per_thread, scaled};
-use super::term::Terms;
 use super::thread_key::thread_key;
 
 /// The length of a table indexed by [`slot`]. More threads than this share slots, which is slower
@@ -23,13 +22,13 @@ pub(crate) trait ThreadExit: Send + Sync {
 }
 
 /// The addresses of the locks that a thread is in by bias, or zeros. Only that thread writes them.
+#[derive(Default)]
 #[repr(align(128))]
 pub(super) struct LockFlags {
     /// One for each kind of lock.
     pub(super) inside: [AtomicUsize; kind::COUNT],
     /// For a section in which no other is entered, so that it is always free.
     pub(super) briefly_inside: AtomicUsize,
-    pub(super) terms: Terms,
     pub(super) barrier: Barrier,
 }
 
@@ -40,7 +39,6 @@ const NOBODY: *const LockFlags = {
     static NOBODY: LockFlags = LockFlags {
         inside: [const { AtomicUsize::new(1) }; kind::COUNT],
         briefly_inside: AtomicUsize::new(0),
-        terms: Terms::nobodys(),
         barrier: Barrier::new(),
     };
     &raw const NOBODY
@@ -49,8 +47,7 @@ const NOBODY: *const LockFlags = {
 const NOBODY: *const LockFlags = std::ptr::null();
 
 struct Numbers {
-    /// Of the thread that has each number.
-    flags: Vec<Weak<LockFlags>>,
+    issued: usize,
     returned: BinaryHeap<Reverse<usize>>,
 }
 
@@ -61,7 +58,7 @@ struct ThreadState {
     exits: VecDeque<Weak<dyn ThreadExit>>,
 }
 
-global!(fn numbers() -> Mutex<Numbers> = Mutex::new(Numbers { flags: Vec::new(), returned: BinaryHeap::new() }));
+global!(fn numbers() -> Mutex<Numbers> = Mutex::new(Numbers { issued: 0, returned: BinaryHeap::new() }));
 // The slot and the flags: apart from the state, so that reading them needs no check for a
 // destructor that has run, and together, since in a shared library each thread-local costs a call.
 per_thread!(static QUICK: (Cell<usize>, Cell<*const LockFlags>) = (Cell::new(0), Cell::new(NOBODY)));
@@ -91,14 +88,11 @@ fn claim_new_slot() -> usize {
         let number = with_numbers(|numbers| match numbers.returned.pop() {
             Some(Reverse(number)) => number,
             None => {
-                numbers.flags.push(Weak::new());
-                numbers.flags.len() - 1
+                numbers.issued += 1;
+                numbers.issued - 1
             }
         });
-        let (inside, briefly_inside, barrier) = Default::default();
-        let flags =
-            Arc::new(LockFlags { inside, briefly_inside, terms: Terms::new(number), barrier });
-        with_numbers(|numbers| numbers.flags[number] = Arc::downgrade(&flags));
+        let flags = Arc::<LockFlags>::default();
         set_quick(slot_of(number), Arc::as_ptr(&flags));
         state.borrow_mut().claim = Some((number, flags));
         slot_of(number)
@@ -116,21 +110,6 @@ pub(super) unsafe fn lock_flags<'a>() -> Option<&'a LockFlags> {
     let flags = QUICK.try_with(|(_, flags)| flags.get()).ok()?;
     // SAFETY: nobody's, or the state's, which resets the pointer before it lets go.
     unsafe { if NOBODY.is_null() { flags.as_ref() } else { Some(&*flags) } }
-}
-
-/// The same, but never nobody's.
-///
-/// # Safety
-///
-/// As for [`lock_flags`].
-pub(super) unsafe fn own_flags<'a>() -> Option<&'a LockFlags> {
-    // SAFETY: the caller's promise.
-    unsafe { lock_flags() }.filter(|_| slot() != 0)
-}
-
-/// The flags of the thread that has `number`, or that had it last.
-pub(super) fn flags_of(number: usize) -> Option<Arc<LockFlags>> {
-    with_numbers(|numbers| numbers.flags[number].upgrade())
 }
 
 pub(super) fn shared_lock_flags() -> Option<Arc<LockFlags>> {

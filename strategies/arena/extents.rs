@@ -68,7 +68,8 @@ impl Extent {
 #[derive(Debug)]
 pub(super) struct Extents {
     records: Vec<Extent>,
-    unused: Vec<Id>,
+    /// The first of the records that stand for nothing now, which are linked by `next`.
+    unused: Id,
     bins: Box<[Id; BINS]>,
     /// A bit for each bin that has extents, and one for each word of those that is not zero.
     bin_bits: [u64; BINS / 64],
@@ -89,7 +90,7 @@ impl Extents {
     pub(super) fn new() -> Self {
         Self {
             records: Vec::new(),
-            unused: Vec::new(),
+            unused: NONE,
             bins: Box::new([NONE; BINS]),
             bin_bits: [0; BINS / 64],
             word_bits: 0,
@@ -122,8 +123,8 @@ impl Extents {
         let mut next = Some(first);
         while let Some(id) = next {
             self.take(id);
-            self.unused.push(id);
             next = self[id].after();
+            self.discard(id);
         }
     }
 
@@ -313,21 +314,23 @@ impl Extents {
         self[after].before = first;
         let first = &mut self[first];
         (first.size, first.after) = (first.size + size, after);
-        self.unused.push(second);
+        self.discard(second);
+    }
+
+    #[inline(always)]
+    fn discard(&mut self, id: Id) {
+        self[id].next = std::mem::replace(&mut self.unused, id);
     }
 
     #[inline(always)]
     fn record(&mut self, extent: Extent) -> Id {
-        match self.unused.pop() {
-            Some(id) => {
-                self[id] = extent;
-                id
-            }
-            None => {
-                self.records.push(extent);
-                (self.records.len() - 1) as Id
-            }
+        let id = self.unused;
+        if id == NONE {
+            self.records.push(extent);
+            return (self.records.len() - 1) as Id;
         }
+        self.unused = std::mem::replace(&mut self[id], extent).next;
+        id
     }
 
     #[inline(always)]

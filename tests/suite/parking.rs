@@ -213,3 +213,18 @@ fn a_strategy_that_rounds_gets_its_own_sizes_from_parked_blocks() {
         assert_eq!(manager.stats().reserved, 0);
     }
 }
+
+/// One free may give back all that are parked, so their number must not follow that of the live blocks.
+#[test]
+fn few_blocks_are_parked_however_many_are_live() {
+    let parked_of = |count: usize| {
+        let manager = Rig::virtual_arena().manager();
+        let allocate = |size| manager.allocate(&0, size, 8).unwrap();
+        let mut live: Vec<_> = (0..count).map(|_| allocate(128 * KIB)).collect();
+        (0..5000).for_each(|_| drop(allocate(128 * KIB)));
+        live.drain(..count / 5);
+        live.extend((0..count / 5).map(|_| allocate(120 * KIB)));
+        live.iter().rev().take(count / 5).filter(|block| block.size() == 128 * KIB).count()
+    };
+    assert_eq!([10_000, 100_000].map(parked_of), [1024; 2]);
+}

@@ -3,7 +3,7 @@
 use subpool::ErrorKind;
 use subpool::placement::PAGE;
 
-use crate::rig::{EIGHTH, HALF, QUARTER, Rig, Thread, check, check_long, pointer};
+use crate::rig::{Address, EIGHTH, HALF, QUARTER, Rig, Thread, check, check_long, pointer};
 
 /// A thread with no cache frees under the owner's lock.
 #[test]
@@ -139,52 +139,43 @@ fn adoption_of_an_empty_slab_against_remote_free() {
     });
 }
 
-/// The owner frees with plain writes, so the other has to end its term, and wait for it.
-#[test]
-fn stamped_free_against_a_free_of_the_same_pointer() {
-    check(|| {
-        let (rig, other) = (Rig::new(), Thread::spawn());
-        let [first, block, kept] = rig.allocate_many(QUARTER);
-        // However the slab was stamped, it is up to date after this.
-        rig.free(first);
-        rig.memory.give_up(block, None);
-        // SAFETY: nothing is allocated during the race, so the address is not handed out again.
-        let free = || unsafe { rig.manager.free(pointer(block)) }.is_ok();
-        let (theirs, ours) = other.race(free, free);
-        assert!(theirs != ours, "exactly one must fail");
-        rig.finish([kept]);
-    });
+/// Frees a block, so that this thread's cache is biased to it and its next free takes the fast path.
+fn warmed_up(rig: &Rig) -> [Address; 2] {
+    let [first, second, kept] = rig.allocate_many(QUARTER);
+    rig.free(first);
+    [second, kept]
 }
 
-/// The owner renews its stamp, which `stats` has outdated, while the other shares the slab.
 #[test]
-fn renewing_a_stamp_against_sharing() {
-    check_long(|| {
-        let (rig, other) = (Rig::new(), Thread::spawn());
-        let [first, second, block, kept] = rig.allocate_many(EIGHTH);
-        other.run(|| rig.manager.stats());
-        rig.free(first);
-        rig.memory.give_up(block, None);
-        // SAFETY: nothing is allocated during the race, so the address is not handed out again.
-        let free = || unsafe { rig.manager.free(pointer(block)) }.is_ok();
-        let (theirs, ours) = other.race(free, || {
-            rig.free(second);
-            free()
-        });
-        assert!(theirs != ours, "exactly one must fail");
-        rig.finish([kept]);
-    });
-}
-
-/// A stamp is no way into a cache whose bias has gone.
-#[test]
-fn stamped_free_against_a_drain() {
+fn fast_free_against_a_drain() {
     check(|| {
         let (rig, other) = (Rig::new(), Thread::spawn());
-        let [first, second, kept] = rig.allocate_many(QUARTER);
-        rig.free(first);
-        let (used, ()) = other.race(|| rig.manager.stats().used, || rig.free(second));
+        let [block, kept] = warmed_up(&rig);
+        let (used, ()) = other.race(|| rig.manager.stats().used, || rig.free(block));
         assert!([QUARTER, 2 * QUARTER].contains(&used), "{used} bytes were never in use");
+        rig.finish([kept]);
+    });
+}
+
+/// Between them they empty the slab, which one of them must notice.
+#[test]
+fn fast_free_against_a_remote_free() {
+    check(|| {
+        let (rig, other) = (Rig::new(), Thread::spawn());
+        let [ours, theirs] = warmed_up(&rig);
+        other.race(|| rig.free(theirs), || rig.free(ours));
+        rig.finish([]);
+    });
+}
+
+/// The first free biases the owner's cache to this thread, and the owner drains it as it ends.
+#[test]
+fn fast_free_against_the_end_of_the_owner() {
+    check(|| {
+        let (rig, owner) = (Rig::new(), Thread::spawn());
+        let [first, second, kept] = owner.run(|| rig.allocate_many(QUARTER));
+        rig.free(first);
+        owner.race_to_exit(|| rig.free(second));
         rig.finish([kept]);
     });
 }

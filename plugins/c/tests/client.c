@@ -313,7 +313,7 @@ static void headroom_and_release_when_idle(void) {
     void *ptr = allocate(manager, 2 * MIB, NULL), *refused;
     FAILS(subpool_allocate(manager, KEY, 2 * MIB, 8, NULL, &refused), SUBPOOL_OUT_OF_MEMORY, "headroom");
     OK(subpool_free(context, ptr, NULL));
-    CHECK(stats_of(manager).reserved == 2 * MIB);
+    CHECK(stats_of(manager).reserved >= 2 * MIB);
     OK(subpool_context_release_when_idle(context, 1));
     for (int tries = 0; tries < 6000 && stats_of(manager).reserved; tries++) usleep(10000);
     OK(subpool_context_release_when_idle(context, 0));

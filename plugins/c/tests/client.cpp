@@ -78,7 +78,9 @@ void close_lists_leaks_with_their_origins() {
 void private_pools_and_growable_blocks() {
     manager owner(provider::host());
     pool own = pool::make_private(owner, {});
-    void *routed = (own.route(), owner.allocate({}, 100));
+    auto route = own.route();
+    void *routed = owner.allocate({}, 100);
+    route = {};
     block usual(owner.context(), owner.allocate({}, 100), 100);
     assert(own.stats().allocations == 1 && owner.stats().allocations == 2);
     owner.free(routed);

@@ -5,12 +5,8 @@ use std::ptr::NonNull;
 
 use super::fields::{END, LENT, LIVE, SpanRef};
 use crate::map::label::LabelSet;
-use crate::sync::Settled;
 use crate::sync::atomic::AtomicU16;
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-
-/// Up to this block size, the errors of [`divide`] over a whole slab sum to less than a byte.
-pub(crate) const MAX_STAMPED: usize = 16 << 20;
 
 impl SpanRef {
     /// # Safety
@@ -43,7 +39,7 @@ impl SpanRef {
         is_ours.then_some(Claimed { block, state })
     }
 
-    /// The same, if the block is not lent and its span has no stamp, so that this calls nothing.
+    /// The same, if the block is not lent.
     #[inline(always)]
     pub(crate) fn claim_at_once(
         self,
@@ -51,42 +47,20 @@ impl SpanRef {
         manager: Option<NonZero<u64>>,
     ) -> Option<BlockRef> {
         let (block, live) = self.candidate(address, manager)?;
-        let state = block.state();
-        let is_ours = state.load(Acquire) == live
-            && self.stamp.is_shared()
-            && state.compare_exchange(live, END as u16, AcqRel, Relaxed).is_ok();
-        is_ours.then_some(block)
+        block.exchange(live, END as u16).is_ok().then_some(block)
     }
 
-    /// The block that seems to start at `address`, and the state that would confirm it. That must be
-    /// read before the stamp, which a slab gets only once it is open.
+    /// The block that seems to start at `address`, and the state that would confirm it.
     #[inline(always)]
     fn candidate(self, address: usize, manager: Option<NonZero<u64>>) -> Option<(BlockRef, u16)> {
         // The other fields may be of later generations than this, but then the state is another.
         let live = self.generation.load(Acquire) as u16;
         let offset = address.wrapping_sub(self.base.load(Acquire).addr());
-        let (index, _) = divide(offset, self.reciprocal.load(Acquire));
+        let index = divide(offset, self.reciprocal.load(Acquire));
         let is_start = index < self.capacity()
             && index.wrapping_mul(self.block_size.load(Acquire)) == offset
             && self.belongs_to(manager);
         is_start.then_some((BlockRef { span: self, index: index as u32 }, live))
-    }
-
-    /// The block that starts at `address`, if `manager` (when given) owns it, in a slab that the
-    /// caller keeps open. Its blocks are at most [`MAX_STAMPED`] bytes.
-    #[inline(always)]
-    pub(crate) fn block_at(
-        self,
-        address: usize,
-        manager: Option<NonZero<u64>>,
-    ) -> Option<BlockRef> {
-        // SAFETY: only opening writes these, which has happened before.
-        let (base, reciprocal, owner) =
-            unsafe { (self.base.settled(), self.reciprocal.settled(), self.manager.settled()) };
-        let (index, rest) = divide(address.wrapping_sub(base.addr()), reciprocal);
-        let is_start = rest < reciprocal && index < self.capacity();
-        (is_start && manager.is_none_or(|id| id.get() == owner))
-            .then_some(BlockRef { span: self, index: index as u32 })
     }
 
     #[inline(always)]
@@ -105,7 +79,7 @@ impl SpanRef {
             return None;
         }
         let size = self.block_size.load(Acquire);
-        let (near, _) = divide(offset, self.reciprocal.load(Acquire));
+        let near = divide(offset, self.reciprocal.load(Acquire));
         let index = near - usize::from(near.wrapping_mul(size) > offset);
         let state = self.states().get(index)?.load(Acquire);
         // A resize in place starts no generation, so the length may be of another size than this.
@@ -132,12 +106,10 @@ impl SpanRef {
     }
 }
 
-/// The index of the block at `offset`, which is exact at a block's start and at most one too high
-/// within, and the fraction of that block that lies before `offset`.
+/// The index of the block at `offset`: exact at a block's start, and at most one too high within.
 #[inline(always)]
-fn divide(offset: usize, reciprocal: u64) -> (usize, u64) {
-    let product = offset as u128 * u128::from(reciprocal);
-    ((product >> 64) as usize, product as u64)
+fn divide(offset: usize, reciprocal: u64) -> usize {
+    ((offset as u128 * u128::from(reciprocal)) >> 64) as usize
 }
 
 /// A block that was live at one instant, with its record's fields as they were then.
@@ -216,10 +188,8 @@ impl BlockRef {
         unsafe { self.span.states().get_unchecked(self.index as usize) }
     }
 
-    /// Changes a state that the caller has seen, and which the slab's owner may be changing too.
     #[inline(always)]
     fn exchange(self, seen: u16, new: u16) -> Result<u16, u16> {
-        self.span.stamp.share();
         self.state().compare_exchange(seen, new, AcqRel, Acquire)
     }
 
@@ -250,17 +220,11 @@ impl BlockRef {
         self.state().store(self.span.generation.load(Relaxed) as u16, Release);
     }
 
-    /// Whether it is live, and not lent.
-    #[inline(always)]
-    pub(crate) fn is_simply_live(self) -> bool {
-        self.state().load(Acquire) == self.span.generation.load(Relaxed) as u16
-    }
-
     /// Takes a block that the caller owns out of use, unless it is not live. Nobody races an owner,
     /// so this needs no atomic operation.
     #[inline]
     pub(crate) fn claim_own(self) -> bool {
-        let is_live = self.is_simply_live();
+        let is_live = self.state().load(Acquire) == self.span.generation.load(Relaxed) as u16;
         if is_live {
             self.set_next(END);
         }

@@ -9,7 +9,7 @@ use crate::contract::span::{RegionId, Span};
 use crate::map::label::LabelSet;
 use crate::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use crate::sync::atomic::{AtomicPtr, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
-use crate::sync::{Mutex, OnceBox, Stamp};
+use crate::sync::{Mutex, OnceBox};
 
 /// The index of a size class.
 pub(crate) type Class = u8;
@@ -39,8 +39,7 @@ pub(crate) struct Record {
     /// Of a slab: the most provider memory that it can keep from being released. Of a parked span:
     /// the size of the one that `slab.next` leads to.
     pub(crate) other_size: AtomicUsize,
-    /// The sub-pool, whose type is a layer above this one.
-    pub(super) pool: AtomicPtr<()>,
+    pub(super) notes: OnceBox<Notes>,
 
     // The second line is all that a free reads. It is written when the span opens or closes.
     /// Its low half is the state of a live block.
@@ -53,8 +52,8 @@ pub(crate) struct Record {
     /// 2⁶⁴ over the block size, rounded up, which divides by multiplying; zero for a single block.
     pub(super) reciprocal: AtomicU64,
     pub(super) manager: AtomicU64,
-    /// Lets the thread that made a slab free to it with no atomic operation, until another frees to it.
-    pub(crate) stamp: Stamp,
+    /// The sub-pool, whose type is a layer above this one.
+    pub(super) pool: AtomicPtr<()>,
     /// The thread cache that owns the slab, or null. Changes only under that cache's lock.
     pub(crate) owner: AtomicPtr<()>,
 
@@ -62,7 +61,6 @@ pub(crate) struct Record {
     pub(super) region_base: AtomicPtr<u8>,
     pub(super) region_size: AtomicUsize,
     pub(super) label_set: AtomicPtr<LabelSet>,
-    pub(super) notes: OnceBox<Notes>,
     pub(crate) slab: SlabFields,
 }
 
@@ -177,7 +175,6 @@ impl SpanRef {
     /// Makes the record describe nothing. None of its blocks is live.
     #[inline]
     pub(crate) fn close(self) {
-        self.stamp.clear();
         self.len.store(0, Release);
         self.advance();
     }

@@ -9,7 +9,7 @@ mod fields;
 mod notes;
 mod owned;
 
-pub(crate) use block::{BlockRef, BlockView, Claimed, MAX_STAMPED};
+pub(crate) use block::{BlockRef, BlockView, Claimed};
 pub(crate) use fields::{Class, END, Link, SpanInfo, SpanOwner, SpanRef};
 pub(crate) use notes::Loan;
 pub(super) use owned::OwnedRecord;

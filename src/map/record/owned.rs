@@ -40,7 +40,6 @@ impl OwnedRecord {
             remote: AtomicU64::new(0),
             inbox_next: Link::default(),
             other_size: AtomicUsize::new(0),
-            stamp: Default::default(),
             label_set: AtomicPtr::new(null_mut()),
             region_base: AtomicPtr::new(null_mut()),
             region_size: AtomicUsize::new(0),

@@ -8,6 +8,7 @@ mod lru;
 mod measure;
 mod peers;
 mod state;
+mod tails;
 mod workloads;
 
 use std::path::PathBuf;
@@ -53,6 +54,8 @@ enum Command {
     Growth,
     /// Instructions of slow paths at one and ten times the state. Fails if they double
     State,
+    /// The slowest calls, as many blocks are allocated and then freed in random order
+    Tails,
     /// `mixed` and `large` on 1 to 16 threads
     Scaling,
     /// The LRU example, on a pool and on the system allocator
@@ -88,6 +91,7 @@ fn main() -> Result<()> {
         Command::Instructions { contenders } => peers::instructions(&libraries, &contenders),
         Command::Growth => growth::report(),
         Command::State => state::report(),
+        Command::Tails => tails::report(runs),
         Command::OneState { path, count, calls } => state::run(path, count, calls),
         Command::Scaling => peers::scaling(&libraries, runs),
         Command::Lru => lru::compare(runs),

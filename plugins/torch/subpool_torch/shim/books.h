@@ -65,23 +65,30 @@ public:
               stack);
     }
 
+    using Entry = std::map<size_t, Block>::iterator;
+
+    // That of the block that starts at `ptr`.
+    Entry at(void *ptr) { return blocks_.find(reinterpret_cast<size_t>(ptr)); }
+
     // Notes that a block's tensor has gone. It stays active until it is removed.
-    Block &mark_freed(void *ptr, const Stack &stack) {
-        auto found = blocks_.find(reinterpret_cast<size_t>(ptr));
+    Entry mark_freed(void *ptr, const Stack &stack) {
+        Entry found = at(ptr);
         TORCH_CHECK(found != blocks_.end() && !found->second.is_freed, "invalid device pointer: ", ptr);
         Block &block = found->second;
         block.is_freed = true;
         count_allocated(block, &Stat::decrease);
         trace(TraceEntry::FREE_REQUESTED, ptr, block, stack);
-        return block;
+        return found;
     }
 
-    Block remove(void *ptr, const Stack &stack) {
-        Block block = std::move(blocks_.extract(reinterpret_cast<size_t>(ptr)).mapped());
+    // Returns the block's part.
+    std::shared_ptr<Part> remove(Entry entry, const Stack &stack) {
+        auto node = blocks_.extract(entry);
+        Block &block = node.mapped();
         count_active(block, &Stat::decrease);
         block.part->blocks--;
-        trace(TraceEntry::FREE_COMPLETED, ptr, block, stack);
-        return block;
+        trace(TraceEntry::FREE_COMPLETED, reinterpret_cast<void *>(node.key()), block, stack);
+        return std::move(block.part);
     }
 
     // Takes note of a growable block's bytes. It is in no snapshot but as segments.

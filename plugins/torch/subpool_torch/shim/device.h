@@ -86,13 +86,14 @@ public:
 
     // It makes no call to CUDA, unless the block has had `record_stream`.
     void free(void *ptr, const Stack &stack) {
-        Block &block = books.mark_freed(ptr, stack);
+        Books::Entry entry = books.mark_freed(ptr, stack);
+        Block &block = entry->second;
         block.exported.reset();
         note_cache();
         report(ptr, -int64_t(block.size));
         try {
             if (must_wait_for_capture(block)) after_capture_.push_back(ptr);
-            else free_after_users(ptr, stack);
+            else free_after_users(entry, stack);
         } catch (const c10::Error &error) {
             // The caller is a destructor.
             TORCH_WARN("subpool: ", error.what_without_backtrace());
@@ -124,9 +125,9 @@ public:
     // Frees the blocks that other streams have finished with: all of them, if it `waits`.
     void collect_recorded(bool waits) {
         if (!after_capture_.empty() && !pools.is_routing()) {
-            for (void *ptr : std::exchange(after_capture_, {})) free_after_users(ptr, nullptr);
+            for (void *ptr : std::exchange(after_capture_, {})) free_after_users(books.at(ptr), nullptr);
         }
-        recorded_.take_complete(waits, [&](void *ptr) { put_back(ptr, nullptr); });
+        recorded_.take_complete(waits, [&](void *ptr) { put_back(books.at(ptr), nullptr); });
     }
 
 private:
@@ -165,15 +166,16 @@ private:
         return block.has_captured_user || pools.is_capturing() || std::ranges::any_of(block.users, is_capturing);
     }
 
-    void free_after_users(void *ptr, const Stack &stack) {
-        const auto &users = books.find(ptr)->second.users;
-        if (users.empty()) put_back(ptr, stack);
-        else recorded_.add(ptr, {users.data(), users.size()});
+    void free_after_users(Books::Entry entry, const Stack &stack) {
+        const auto &users = entry->second.users;
+        if (users.empty()) put_back(entry, stack);
+        else recorded_.add(reinterpret_cast<void *>(entry->first), {users.data(), users.size()});
     }
 
     // Gives a block back to its own stream.
-    void put_back(void *ptr, const Stack &stack) {
-        std::shared_ptr<Part> part = books.remove(ptr, stack).part;
+    void put_back(Books::Entry entry, const Stack &stack) {
+        void *ptr = reinterpret_cast<void *>(entry->first);
+        std::shared_ptr<Part> part = books.remove(entry, stack);
         // In a pool that has been released, the library would give the memory back at once.
         if (!part->handle) in_released_pools_.emplace_back(ptr, std::move(part));
         else check(subpool_free(context(), ptr, part->order.get()));
