@@ -85,6 +85,10 @@ impl Releaser for Books {
         self.regions.iter().sum::<usize>() - self.pages.iter().map(|span| span.size).sum::<usize>()
     }
 
+    fn has_met_pending(&self) -> bool {
+        false
+    }
+
     fn release_region(&mut self, region: RegionId) -> bool {
         self.wanted = self.wanted.saturating_sub(std::mem::take(&mut self.regions[region.index()]));
         true

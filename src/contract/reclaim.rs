@@ -25,6 +25,7 @@ pub enum Cause {
 pub(crate) trait Releaser {
     fn wanted(&self) -> usize;
     fn reserved(&self) -> usize;
+    fn has_met_pending(&self) -> bool;
     /// Names idle memory with no word to a strategy: what is wanted or, in a round that has no such
     /// figure, all of it.
     fn sweep_all(&mut self);
@@ -65,6 +66,11 @@ impl Reclaim<'_> {
     /// How many bytes this instance holds from the provider. It falls as memory is named.
     pub fn reserved(&self) -> usize {
         self.releaser.reserved()
+    }
+
+    /// Whether pending frees have kept memory from going in this round.
+    pub fn has_met_pending(&self) -> bool {
+        self.releaser.has_met_pending()
     }
 
     /// Offers a region that has no spans. On `true` it is gone, and the strategy forgets it. On

@@ -142,6 +142,10 @@ impl Releaser for Checker<'_> {
         *self.reserved
     }
 
+    fn has_met_pending(&self) -> bool {
+        !self.named.blockers.is_empty()
+    }
+
     fn sweep_all(&mut self) {
         // With no strategy to keep their old addresses out of use, no pages may go that are pending.
         self.round.stream = None;

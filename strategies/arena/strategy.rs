@@ -217,7 +217,8 @@ impl Strategy for Arena {
                 });
             }
         }
-        if cause == Cause::Move && reclaim.wanted() > 0 {
+        // Holes that only wait for a stream are not stuck.
+        if cause == Cause::Move && reclaim.wanted() > 0 && !reclaim.has_met_pending() {
             self.note_stuck_holes(reclaim);
         }
     }

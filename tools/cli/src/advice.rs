@@ -12,6 +12,8 @@ use crate::settings::{Candidate, Strategy};
 const MEMORY_FOR_TIME: f64 = 5.0;
 /// A gain below this is no reason to change a setting, and a loss above it on any log rules one out.
 const MARGIN: f64 = 1.01;
+/// Nor is one chosen that gives the driver this much more of a job's time: a real free may also wait for the device.
+const MOST_TIME_LOST: f64 = 0.001;
 
 /// A log with its name.
 pub struct Input {
@@ -70,7 +72,9 @@ impl Trial {
         let holds = |(ours, theirs): (&Run, &Run)| {
             let is_worse_in_both =
                 ours.ratio() > theirs.ratio() && ours.driver_ms > theirs.driver_ms;
-            cost(ours) <= cost(theirs) * MARGIN && !is_worse_in_both
+            cost(ours) <= cost(theirs) * MARGIN
+                && ours.driver_share <= theirs.driver_share + MOST_TIME_LOST
+                && !is_worse_in_both
         };
         self.mean(cost) * MARGIN < other.mean(cost) && self.runs.iter().zip(&other.runs).all(holds)
     }

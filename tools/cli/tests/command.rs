@@ -72,6 +72,15 @@ fn case_67_a_long_job_keeps_its_footprint() {
     }
 }
 
+#[test]
+fn pages_that_cannot_move_yet_cost_no_more_than_fixed_ones() {
+    for name in ["gpt2-train-varlen", "llama-generate"] {
+        let [once, fixed] = ["map-once", "fixed"]
+            .map(|pages| footprint(&arena(name, &["--virtual", "--stall", "--pages", pages])));
+        assert!(once <= fixed * 1.01, "{name}: {once}, {fixed}");
+    }
+}
+
 /// Each step frees a block, and asks for a larger one. The rows are `pause` microseconds apart.
 fn concatenation(pause: usize) -> String {
     let calls = (0..16_000).flat_map(|step| {
