@@ -157,6 +157,8 @@ impl Backing {
             // address could not be unmapped, and then no new one was kept.
             unsafe { pages.map_entries(&self.driver, &[*entry]) }?;
         }
+        // Blocks may have been freed meanwhile.
+        self.driver.unguard(first.pages);
         let saved = pages.saved.lock().clone();
         match handle.saved_at {
             // SAFETY: it is mapped there, and nothing uses it while the sub-pool is asleep.

@@ -166,7 +166,9 @@ private:
         ~shared() {
             queues.clear();
             // Its memory is unmapped next, and `cudaFree` would wait too.
-            (void)cudaDeviceSynchronize();
+            int current = device;
+            (void)cudaGetDevice(&current), (void)cudaSetDevice(device);
+            (void)cudaDeviceSynchronize(), (void)cudaSetDevice(current);
             for (void *ptr : kept) detail::free_quietly(pool, ptr);
             error ignored;
             pool.manager().close(&ignored);
@@ -191,6 +193,7 @@ private:
             kept.push_back(ptr);
         }
 
+        const int device = int(current_device());
         const subpool::pool pool;
         std::mutex mutex;
         // By id, which unlike a handle is never used twice.

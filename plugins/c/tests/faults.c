@@ -25,7 +25,9 @@ static void behave(subpool_manager *manager, size_t size) {
         char *block = allocate(shorter, NULL);
         subpool_info info = {.struct_size = sizeof info};
         assert(subpool_lookup(context, block, &info) == SUBPOOL_OK && info.size >= shorter);
-        assert(subpool_pool_sleep(pool, true) == SUBPOOL_OK && subpool_pool_wake(pool) == SUBPOOL_OK && block[0] == 1);
+        char *freed_asleep = allocate(shorter, NULL);
+        assert(subpool_pool_sleep(pool, true) == SUBPOOL_OK && subpool_free(context, freed_asleep, NULL) == SUBPOOL_OK);
+        assert(subpool_pool_wake(pool) == SUBPOOL_OK && block[0] == 1);
         subpool_free(context, block, NULL);
         block = allocate(shorter, NULL);
         subpool_lookup(context, block, &info);
