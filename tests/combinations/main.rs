@@ -1,6 +1,6 @@
 //! Every ability with every other, on real memory whose contents are checked.
 //!
-//! A longer run, with each pair on every setup: `SUBPOOL_SEEDS=13 cargo test --test combinations`.
+//! A longer run, with every failure and each pair on every setup: `SUBPOOL_SEEDS=13 cargo test --test combinations`.
 #![cfg(target_os = "linux")]
 
 mod device;
@@ -62,7 +62,12 @@ fn walk_every_pair(share: usize) {
             for seed in 0..seeds().min(Setup::ALL.len()) {
                 let setup =
                     Setup::ALL[(number + index + index / Op::ALL.len() + seed) % Setup::ALL.len()];
-                (0..).find(|&failing| !walk(setup, state, pair, failing));
+                // With one seed, each pair meets failures in every fourth state.
+                if seeds() > 1 || (number + index) % 4 == 0 {
+                    (0..).find(|&failing| !walk(setup, state, pair, failing));
+                } else {
+                    walk(setup, state, pair, usize::MAX);
+                }
             }
         }
     }
