@@ -53,7 +53,7 @@ fn move_against_trim() {
 /// The commit finds its old page still there, or waits until that has gone.
 #[test]
 fn commit_against_trim() {
-    check_long(|| {
+    check(|| {
         let (rig, other) = (PagedRig::moving(), Thread::spawn());
         let mut block = rig.pool.growable(BIG).unwrap();
         block.commit(0..BIG, None).and_then(|()| block.decommit(0..BIG, None)).unwrap();
