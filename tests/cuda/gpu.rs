@@ -20,13 +20,15 @@ pub struct Gpu {
     pub context: Context,
     spin: CUfunction,
     check: CUfunction,
+    poke: CUfunction,
     wrong: CUdeviceptr,
 }
 
 impl Gpu {
     pub fn open() -> Self {
         let context = Context::primary(0).unwrap();
-        let (mut module, mut spin, mut check, mut wrong) = (null_mut(), null_mut(), null_mut(), 0);
+        let (mut module, [mut spin, mut check, mut poke], mut wrong) =
+            (null_mut(), [null_mut(); 3], 0);
         // SAFETY: the context is valid, the source ends in a zero, and the rest are outputs.
         unsafe {
             succeed(cuCtxSetCurrent(context.as_raw().cast()));
@@ -36,11 +38,12 @@ impl Gpu {
             ));
             succeed(cuModuleGetFunction(&mut spin, module, c"spin".as_ptr()));
             succeed(cuModuleGetFunction(&mut check, module, c"check".as_ptr()));
+            succeed(cuModuleGetFunction(&mut poke, module, c"poke".as_ptr()));
             succeed(cuMemAlloc_v2(&mut wrong, 8));
             succeed(cuMemsetD8_v2(wrong, 0, 8));
             succeed(cuCtxSynchronize());
         }
-        Self { context, spin, check, wrong }
+        Self { context, spin, check, poke, wrong }
     }
 
     /// # Safety
@@ -97,6 +100,14 @@ impl Gpu {
                 [address(ptr), words as u64, pattern.into(), self.wrong],
             )
         }
+    }
+
+    /// # Safety
+    ///
+    /// The byte is device memory that nothing needs, until the work has run.
+    pub unsafe fn poke(&self, stream: &CudaStream, at: u64) {
+        // SAFETY: the caller's promise.
+        unsafe { Self::launch(self.poke, 1, stream, [at]) }
     }
 
     /// Waits for all work, and returns how many words the checks found wrong.

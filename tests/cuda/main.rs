@@ -4,6 +4,7 @@
 mod gpu;
 mod graphs;
 mod moving;
+mod sanitized;
 #[cfg(target_os = "linux")]
 mod sharing;
 #[cfg(target_os = "linux")]

@@ -1,5 +1,7 @@
 """The settings for a device that others use too. It enables itself, in a process of its own."""
 
+import subprocess
+import sys
 import time
 
 import pytest
@@ -39,6 +41,35 @@ def test_an_idle_cache_goes_back_unless_there_is_a_graph():
     assert stays_reserved(1)
     del graph
     assert not stays_reserved(30)
+
+
+NEIGHBOUR = """
+import sys, subpool_torch, torch
+subpool_torch.enable(release_when_idle=0.1)
+for size in sys.stdin:
+    print(torch.ones(int(size), dtype=torch.uint8, device="cuda")[-1].item(), flush=True)
+"""
+
+
+@pytest.mark.kernels
+def test_two_processes_take_turns_at_60_percent_of_the_device():
+    size = torch.cuda.mem_get_info()[1] * 6 // 10
+
+    def wait_for_room():
+        deadline = time.monotonic() + 30
+        while torch.cuda.mem_get_info()[0] < size + 2 * HEADROOM:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", NEIGHBOUR], text=True, **pipes) as neighbour:
+        for _ in range(2):
+            assert block(size).fill_(2)[-1].item() == 2
+            wait_for_room()
+            print(size, file=neighbour.stdin, flush=True)
+            assert neighbour.stdout.readline() == "1\n"
+            wait_for_room()
+    assert neighbour.returncode == 0
 
 
 def test_pinned_memory_can_stay_pytorchs():

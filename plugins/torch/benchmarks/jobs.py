@@ -1,19 +1,17 @@
-"""Runs four real jobs on each allocator, and compares their results, time and memory.
+"""Runs real jobs on each allocator, and compares their results, time and memory.
 
 The models have random weights, so nothing is downloaded. It needs `transformers` and `torchvision`.
 """
 
 import argparse
 import hashlib
-import json
-import os
-import subprocess
 import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 
+import children
 import torch
 import torchvision
 from transformers import (
@@ -26,14 +24,6 @@ from transformers import (
 )
 
 GIB = 1 << 30
-# Each allocator's arguments for Python, and its PYTORCH_CUDA_ALLOC_CONF.
-ALLOCATORS: dict[str, tuple[list[str], str]] = {
-    "default": ([], ""),
-    "subpool": (["-m", "subpool_torch"], ""),
-    "subpool-shared": (["-m", "subpool_torch", "--share-between-streams"], ""),
-    "expandable": ([], "expandable_segments:True"),
-    "cudaMallocAsync": ([], "backend:cudaMallocAsync"),
-}
 # A job sets itself up, and returns a function that takes a step and gives its result.
 Step = Callable[[], torch.Tensor]
 
@@ -59,6 +49,17 @@ def training() -> Step:
         optimizer.step()
         optimizer.zero_grad()
         return loss.detach()
+
+    return step
+
+
+def emptying() -> Step:
+    """The same, with `empty_cache` before each step."""
+    train = training()
+
+    def step() -> torch.Tensor:
+        torch.cuda.empty_cache()
+        return train()
 
     return step
 
@@ -131,6 +132,7 @@ def serving() -> Step:
 
 JOBS: dict[str, tuple[Callable[[], Step], int]] = {
     "training": (training, 200),
+    "emptying": (emptying, 100),
     "generation": (generation, 20),
     "graphs": (graphs, 500),
     "serving": (serving, 20),
@@ -165,39 +167,11 @@ def run(job: str, scale: float, limit: float | None) -> Run:
     return Run(digest, seconds, torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved())
 
 
-class Child:
-    """A fresh process that does its imports at once, and leaves the GPU alone until its turn."""
-
-    def __init__(self, allocator: str) -> None:
-        arguments, settings = ALLOCATORS[allocator]
-        variables = {"PYTORCH_CUDA_ALLOC_CONF": settings, "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
-        self._process = subprocess.Popen(
-            [sys.executable, *arguments, __file__, "--child"],
-            env={**os.environ, **{name: value for name, value in variables.items() if value}},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-
-    def wait_until_ready(self) -> None:
-        assert self._process.stdout
-        self._process.stdout.readline()
-
-    def run(self, job: str, scale: float, limit: float | None = None) -> Run:
-        output = self._process.communicate(json.dumps([job, scale, limit]))[0]
-        if self._process.returncode != 0:
-            sys.exit(f"{job} has failed")
-        return Run(**json.loads(output.splitlines()[-1]))
-
-
 def compare(job: str, allocators: list[str], scale: float, limit: float | None) -> bool:
     """Prints a row for each allocator. Returns whether those that completed agree."""
-    children = [Child(allocator) for allocator in allocators]
-    for child in children:
-        child.wait_until_ready()
     runs: list[Run] = []
-    for allocator, child in zip(allocators, children, strict=True):
-        runs.append(each := child.run(job, scale, limit))
+    for allocator, child in zip(allocators, children.start(allocators), strict=True):
+        runs.append(each := Run(**child.run(job, scale, limit)))
         print(
             f"| {job} | {allocator} | {each.seconds:.2f} | {each.seconds / runs[0].seconds:.3f} "
             f"| {each.live / GIB:.2f} | {each.reserved / GIB:.2f} "
@@ -208,17 +182,14 @@ def compare(job: str, allocators: list[str], scale: float, limit: float | None) 
 
 
 def main() -> None:
+    children.serve_if_child(lambda *arguments: asdict(run(*arguments)))
+    allocators = list(children.ALLOCATORS)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument("--allocators", nargs="+", choices=ALLOCATORS, default=list(ALLOCATORS))
+    parser.add_argument("--allocators", nargs="+", choices=allocators, default=allocators)
     parser.add_argument("--scale", type=float, default=1.0, help="a factor on the steps")
     parser.add_argument("--gib", type=float, help="set the memory fraction to this many GiB")
-    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.child:
-        print("ready", flush=True)
-        print(json.dumps(asdict(run(*json.load(sys.stdin)))))
-        return
     print("| Job | Allocator | Seconds | Ratio | Live GiB | Reserved GiB | Ratio | Results |")
     limit = args.gib and args.gib * GIB
     if not all([compare(job, args.allocators, args.scale, limit) for job in args.jobs]):
