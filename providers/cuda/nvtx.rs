@@ -1,7 +1,8 @@
 //! Telling compute-sanitizer of blocks, through NVTX's memory extension.
 //!
-//! NVTX is no library, but a protocol: a tool is given tables, and fills them with its functions. Each block
-//! is registered as a heap, all of which is out of bounds but for its one region.
+//! NVTX is no library, but a protocol: a tool is given tables, and fills them with its functions. An
+//! allocation of the driver's is registered as a heap, all of which is out of bounds but for its regions, which
+//! are our blocks. The tool takes no mapping of pages as a heap, and checks only kernels against regions.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_char, c_int, c_uint, c_void};
@@ -77,17 +78,16 @@ fn header<T>() -> [u16; 2] {
 pub(super) struct ComputeSanitizer {
     domain: Handle,
     add_heap: unsafe extern "C" fn(Handle, *const HeapDescription) -> Handle,
-    remove_heap: unsafe extern "C" fn(Handle, Handle),
     add_regions: unsafe extern "C" fn(Handle, *const NewRegions),
     remove_regions: unsafe extern "C" fn(Handle, *const OldRegions),
-    /// By address. That of a freed block stays until its bytes are used again.
-    heaps: Mutex<BTreeMap<usize, Heap>>,
+    /// By address.
+    allocations: Mutex<BTreeMap<usize, Allocation>>,
 }
 
-struct Heap {
-    handle: Handle,
-    end: usize,
-    has_region: bool,
+struct Allocation {
+    size: usize,
+    /// From its first guarded block on. The tool ends it when the memory is freed.
+    heap: Option<Handle>,
 }
 
 /// Where the tool puts its functions: a table for each of NVTX's core modules, and then the memory module's.
@@ -154,75 +154,72 @@ impl ComputeSanitizer {
             Some(Self {
                 domain: function::<NewDomain>(5, 12).map_or(0, |new| new(c"subpool".as_ptr())),
                 add_heap: function(MEMORY_SLOTS, 0)?,
-                remove_heap: function(MEMORY_SLOTS, 1)?,
                 add_regions: function(MEMORY_SLOTS, 3)?,
                 remove_regions: function(MEMORY_SLOTS, 5)?,
-                heaps: Mutex::default(),
+                allocations: Mutex::default(),
             })
         }
     }
 
-    fn remove_region(&self, address: usize, heap: &mut Heap) {
-        let (header, address_size) = (header::<OldRegions>(), size_of::<usize>());
-        let regions =
-            OldRegions { header, kind: BY_POINTER, count: 1, address_size, addresses: &address };
-        if std::mem::take(&mut heap.has_region) {
-            // SAFETY: the tool only reads the description.
-            unsafe { (self.remove_regions)(self.domain, &regions) };
-        }
+    /// Notes that the driver has allocated these bytes.
+    pub(super) fn add(&self, start: usize, size: usize) {
+        lock(&self.allocations).insert(start, Allocation { size, heap: None });
+    }
+
+    /// The heap that has `address`, unless that is in no allocation of the driver's.
+    fn heap_at(&self, address: usize) -> Option<Handle> {
+        let mut allocations = lock(&self.allocations);
+        let (&start, Allocation { size, heap }) = allocations.range_mut(..=address).next_back()?;
+        let description = HeapDescription {
+            header: header::<HeapDescription>(),
+            reserved: 0,
+            usage: SUB_ALLOCATOR,
+            kind: VIRTUAL_ADDRESS,
+            bytes_size: size_of::<Bytes>(),
+            bytes: &[*size, start],
+            unused: [0; 2],
+        };
+        // SAFETY: the tool only reads the description.
+        let register = || unsafe { (self.add_heap)(self.domain, &description) };
+        (address - start < *size).then(|| *heap.get_or_insert_with(register))
+    }
+
+    /// Notes that the allocation at `start` is about to be freed.
+    pub(super) fn remove(&self, start: usize) {
+        lock(&self.allocations).remove(&start);
     }
 }
 
 // The tool checks a kernel against the regions that there were at its launch, so stream order needs no care.
 impl Sanitizer for ComputeSanitizer {
+    fn sees_pages(&self) -> bool {
+        false
+    }
+
     fn allocated(&self, block: Range<usize>, size: usize, _: bool) {
-        self.forget(block.clone());
-        let (whole, usable) = ([block.len(), block.start], [size, block.start]);
-        let (kind, bytes_size) = (VIRTUAL_ADDRESS, size_of::<Bytes>());
-        let description = HeapDescription {
-            header: header::<HeapDescription>(),
-            reserved: 0,
-            usage: SUB_ALLOCATOR,
-            kind,
-            bytes_size,
-            bytes: &whole,
-            unused: [0; 2],
+        let Some(heap) = self.heap_at(block.start) else { return };
+        let regions = NewRegions {
+            header: header::<NewRegions>(),
+            kind: VIRTUAL_ADDRESS,
+            heap,
+            count: 1,
+            bytes_size: size_of::<Bytes>(),
+            bytes: &[size, block.start],
+            handles: null_mut(),
         };
-        // SAFETY: the tool only reads the descriptions.
-        let handle = unsafe {
-            let (header, heap) =
-                (header::<NewRegions>(), (self.add_heap)(self.domain, &description));
-            let regions = NewRegions {
-                header,
-                kind,
-                heap,
-                count: 1,
-                bytes_size,
-                bytes: &usable,
-                handles: null_mut(),
-            };
-            (self.add_regions)(self.domain, &regions);
-            heap
-        };
-        lock(&self.heaps).insert(block.start, Heap { handle, end: block.end, has_region: true });
+        // SAFETY: the tool only reads the description.
+        unsafe { (self.add_regions)(self.domain, &regions) };
     }
 
     fn freed(&self, block: Range<usize>, _: bool) {
-        if let Some(heap) = lock(&self.heaps).get_mut(&block.start) {
-            self.remove_region(block.start, heap);
+        let (header, address_size) = (header::<OldRegions>(), size_of::<usize>());
+        let addresses = &block.start;
+        let regions = OldRegions { header, kind: BY_POINTER, count: 1, address_size, addresses };
+        if self.heap_at(block.start).is_some() {
+            // SAFETY: as above.
+            unsafe { (self.remove_regions)(self.domain, &regions) };
         }
     }
 
-    fn forget(&self, addresses: Range<usize>) {
-        let mut heaps = lock(&self.heaps);
-        while let Some((&start, heap)) = heaps.range_mut(..addresses.end).next_back()
-            && heap.end > addresses.start
-            && !addresses.is_empty()
-        {
-            self.remove_region(start, heap);
-            // SAFETY: the heap is registered.
-            unsafe { (self.remove_heap)(self.domain, heap.handle) };
-            heaps.remove(&start);
-        }
-    }
+    fn forget(&self, _: Range<usize>) {}
 }

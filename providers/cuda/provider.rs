@@ -5,6 +5,8 @@ use std::ptr::{NonNull, null_mut};
 
 use super::context::Context;
 use super::driver::{self, Driver, Handle, output};
+#[cfg(target_os = "linux")]
+use super::nvtx::ComputeSanitizer;
 use super::pages::{Location, Pages};
 use super::stream::CudaStream;
 use crate::providers::free_memory;
@@ -96,19 +98,24 @@ impl Cuda {
 
     fn get(&self, driver: &Driver, size: usize) -> Result<NonNull<u8>, Error> {
         // SAFETY: the pointer is to a pointer.
-        non_null(output(|base| unsafe {
+        let base = output(|base| unsafe {
             match self.memory_type {
                 MemoryType::Host => driver.cuMemHostAlloc(base, size, driver::HOST_ALLOC_PORTABLE),
                 MemoryType::Device => driver.cuMemAlloc_v2(base, size),
                 MemoryType::Shared => driver.cuMemAllocManaged(base, size, driver::ATTACH_GLOBAL),
             }
-        })?)
+        })?;
+        #[cfg(target_os = "linux")]
+        ComputeSanitizer::get().inspect(|tool| tool.add(base.addr(), size));
+        non_null(base)
     }
 
     /// # Safety
     ///
     /// [`Self::get`] returned `base`, and nothing uses the memory.
     unsafe fn put(&self, driver: &Driver, base: *mut u8) -> Result<(), Error> {
+        #[cfg(target_os = "linux")]
+        ComputeSanitizer::get().inspect(|tool| tool.remove(base.addr()));
         // SAFETY: the caller's promise.
         unsafe {
             if self.memory_type == MemoryType::Host {
@@ -279,8 +286,7 @@ unsafe impl Provider for Cuda {
 
     #[cfg(target_os = "linux")]
     fn sanitizer(&self) -> Option<&'static dyn crate::Sanitizer> {
-        let tool =
-            (self.memory_type != MemoryType::Host).then(super::nvtx::ComputeSanitizer::get)?;
+        let tool = (self.memory_type != MemoryType::Host).then(ComputeSanitizer::get)?;
         tool.map(|tool| tool as _)
     }
 

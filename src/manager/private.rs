@@ -193,6 +193,9 @@ pub struct Route {
     _pool: PrivatePool,
 }
 
+impl UnwindSafe for Route {}
+impl RefUnwindSafe for Route {}
+
 impl fmt::Debug for Route {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Route").field("is_capture", &self.capture.is_some()).finish_non_exhaustive()

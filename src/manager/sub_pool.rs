@@ -86,8 +86,14 @@ impl<S: Strategy, P: Provider> SubPool<S, P> {
         let mut capabilities = provider.capabilities();
         capabilities.validate()?;
         check_smallest_class(smallest_class)?;
-        let theirs = capabilities_in_pages(&capabilities).filter(|_| settings.may_sleep);
-        let theirs = theirs.unwrap_or_else(|| capabilities.clone());
+        let in_pages = capabilities_in_pages(&capabilities).filter(|_| settings.may_sleep);
+        let of_host = || capabilities.cpu_access().then(sanitizers::of_host)?;
+        let sanitizer = settings.sanitizers.then(|| provider.sanitizer().or_else(of_host));
+        let sanitizer = sanitizer.flatten().filter(|tool| tool.sees_pages() || in_pages.is_none());
+        let mut theirs = in_pages.unwrap_or_else(|| capabilities.clone());
+        if sanitizer.is_some_and(|tool| !tool.sees_pages()) {
+            theirs = theirs.with_virtual_memory(None);
+        }
         let mut plan = contain(ErrorKind::Strategy, || S::plan(&config, &theirs))??;
 
         let unit = smallest_class.max(capabilities.smallest_class());
@@ -105,9 +111,6 @@ impl<S: Strategy, P: Provider> SubPool<S, P> {
         }
         plan.largest_pooled = chosen_largest.unwrap_or(plan.largest_pooled);
         let new_strategy = Arc::new(move || Box::new(S::new(&config, &theirs)) as Box<dyn Placer>);
-        let of_host = || capabilities.cpu_access().then(sanitizers::of_host)?;
-        let sanitizer =
-            settings.sanitizers.then(|| provider.sanitizer().or_else(of_host)).flatten();
         Ok(Blueprint {
             sanitizer,
             provider: Arc::new(provider),

@@ -6,7 +6,7 @@
 
 typedef struct { size_t size; uintptr_t start; } Bytes;
 typedef struct { uint16_t id, size; uint32_t reserved, usage, type; size_t bytes_size; Bytes *bytes; uint32_t category, name_type; void *name; } HeapDescription;
-typedef struct { Bytes whole, usable; } Heap;
+typedef struct { Bytes whole, regions[16]; } Heap;
 typedef struct { uint16_t id, size; uint32_t type; Heap *heap; size_t count, bytes_size; Bytes *bytes; void *handles; } NewRegions;
 typedef struct { uint16_t id, size; uint32_t type; size_t count, address_size; uintptr_t *addresses; } OldRegions;
 typedef struct { uint16_t version, size, module, id; size_t count; struct { size_t id, count; void **slots; } *segments; void *unused[2]; } Module;
@@ -19,28 +19,40 @@ static Heap *heap_at(uintptr_t address) {
     return NULL;
 }
 
+static Bytes *region_at(uintptr_t address) {
+    Heap *heap = heap_at(address);
+    for (int index = 0; heap && index < 16; index++) if (has(heap->regions[index], address)) return &heap->regions[index];
+    return NULL;
+}
+
 /* -1 if the tool knows nothing of the address. */
-int stand_in_may_touch(uintptr_t address) { return heap_at(address) ? has(heap_at(address)->usable, address) : -1; }
+int stand_in_may_touch(uintptr_t address) { return heap_at(address) ? !!region_at(address) : -1; }
 
 static void *new_domain(void) { return heaps; }
-static void remove_heap(void *domain, Heap *heap) { assert(domain == heaps && !heap->usable.size), heap->whole.size = 0; }
+
+/* The driver's stand-in. */
+size_t stand_in_allocation_size(uintptr_t start);
 
 static Heap *add_heap(void *domain, const HeapDescription *new) {
     assert(domain == heaps && new->id == 0x102 && new->size == sizeof *new && new->usage == 1 && new->type == 1);
-    for (Heap *heap = heaps; heap < END; heap++) assert(!heap->whole.size || !(has(*new->bytes, heap->whole.start) || has(heap->whole, new->bytes->start)));
+    assert(!heap_at(new->bytes->start) && new->bytes->size == stand_in_allocation_size(new->bytes->start));
     Heap *vacant = heaps;
     while (vacant->whole.size) vacant++;
     return vacant->whole = *new->bytes, vacant;
 }
 
 static void add_regions(void *domain, const NewRegions *new) {
-    assert(new->size == sizeof *new && new->count == 1 && has(new->heap->whole, new->bytes->start + new->bytes->size - 1));
-    new->heap->usable = *new->bytes;
+    uintptr_t first = new->bytes->start, last = first + new->bytes->size - 1;
+    assert(new->size == sizeof *new && new->count == 1 && heap_at(first) == new->heap && heap_at(last) == new->heap);
+    assert(!region_at(first) && !region_at(last));
+    Bytes *vacant = new->heap->regions;
+    while (vacant->size) vacant++;
+    *vacant = *new->bytes;
 }
 
 static void remove_regions(void *domain, const OldRegions *old) {
-    assert(old->size == sizeof *old && old->count == 1 && stand_in_may_touch(*old->addresses) == 1);
-    heap_at(*old->addresses)->usable.size = 0;
+    assert(old->size == sizeof *old && old->count == 1 && region_at(*old->addresses)->start == *old->addresses);
+    region_at(*old->addresses)->size = 0;
 }
 
 int InitializeInjectionNvtx2(const void *(*table_of)(uint32_t)) {
@@ -52,6 +64,6 @@ int InitializeInjectionNvtx2(const void *(*table_of)(uint32_t)) {
 
 int InitializeInjectionNvtxExtension(Module *module) {
     void **slots = module->segments->slots;
-    slots[0] = add_heap, slots[1] = remove_heap, slots[3] = add_regions, slots[5] = remove_regions;
+    slots[0] = add_heap, slots[3] = add_regions, slots[5] = remove_regions;
     return module->size == sizeof *module && module->module == 1;
 }

@@ -13,7 +13,7 @@ static const uintptr_t BASE = (uintptr_t)1 << 60;
 struct properties { unsigned kind, handle_types, location_kind; int device; void *windows; unsigned char compression, rdma; };
 struct access { unsigned location_kind; int device; unsigned flags; };
 
-static struct { int is_mapped; unsigned users; size_t size; } pages[PAGES];
+static struct { int is_mapped; unsigned users; size_t size, allocated; } pages[PAGES];
 static size_t reserved;
 static _Thread_local void *current;
 int stand_in_handles, stand_in_without_rdma, stand_in_calls_until_access_fails;
@@ -66,6 +66,15 @@ int cuMemAddressReserve(uintptr_t *base, size_t size) {
     *base = BASE + reserved;
     return (reserved += size) <= (size_t)PAGES * PAGE ? 0 : FULL;
 }
+
+int cuMemAlloc_v2(uintptr_t *base, size_t size) {
+    int code = cuMemAddressReserve(base, size);
+    return code ? code : (pages[(*base - BASE) / PAGE].allocated = size, 0);
+}
+
+/* Zero unless `cuMemAlloc` has returned that address. */
+size_t stand_in_allocation_size(uintptr_t start) { return (start - BASE) % PAGE ? 0 : pages[(start - BASE) / PAGE].allocated; }
+int cuMemFree_v2(uintptr_t base) { return pages[(base - BASE) / PAGE].allocated = 0; }
 
 int cuMemHostRegister_v2(char *start, size_t size) {
     unsigned char is_resident;

@@ -181,7 +181,7 @@ fn compute_sanitizer_is_told_of_each_block() {
     let mut build = Command::new("cc");
     assert!(
         build
-            .args(["-shared", "-fPIC", source, "-o", name])
+            .args(["-shared", "-fPIC", source, "-o", name, "-L.", "-l:libcuda.so.1"])
             .current_dir(folder)
             .status()
             .unwrap()
@@ -193,15 +193,23 @@ fn compute_sanitizer_is_told_of_each_block() {
     };
 
     let provider = Context::primary(0).unwrap().provider(MemoryType::Device);
-    let manager = builder(Default::default(), provider).build().unwrap();
-    let mut last = std::ptr::null_mut();
+    let builder = || builder(Default::default(), provider.clone());
+    let manager = builder().build().unwrap();
+    let neighbour = manager.allocate(&0, 1000, 256).unwrap();
     for size in [8 * MIB, 1000, 256, 4 * MIB, 32 * MIB] {
         let block = manager.allocate(&0, size, 256).unwrap();
-        last = block.as_ptr().wrapping_add(block.size() - 1);
+        let last = block.as_ptr().wrapping_add(block.size() - 1);
         assert_eq!((block.size(), may_touch(last), may_touch(last.wrapping_add(1))), (size, 1, 0));
         drop(block);
-        assert_eq!(may_touch(last), 0);
+        assert_eq!((may_touch(last), may_touch(neighbour.as_ptr())), (0, 1));
     }
-    manager.trim(0).unwrap();
-    assert_eq!(may_touch(last), -1);
+
+    // These are pages, which the tool refuses.
+    let sleeper = builder().may_sleep(true).build().unwrap();
+    let (private, mut cache) = (manager.private_pool(&0).unwrap(), manager.growable(&0, MIB).unwrap());
+    cache.commit(0..MIB, None).unwrap();
+    let blocks = [sleeper.allocate(&0, MIB, 256).unwrap(), private.sub_pool().allocate(MIB, 256).unwrap()];
+    for unguarded in blocks.iter().map(Block::as_ptr).chain([cache.as_non_null().as_ptr()]) {
+        assert_eq!(may_touch(unguarded), -1);
+    }
 }

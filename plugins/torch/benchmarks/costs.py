@@ -41,6 +41,8 @@ LIVE, PAIRS = 128, 20_000
 
 def replace_in_python(threads: int, slots: list[int], sizes: list[int]) -> None:
     def replace(_: int) -> None:
+        # Until a thread has a context, each question about its device is slow.
+        torch.cuda.synchronize()
         tensors = {}
         for slot, size in zip(slots, sizes, strict=True):
             tensors[slot] = block(size)

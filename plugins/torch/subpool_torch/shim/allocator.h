@@ -57,6 +57,7 @@ public:
                 std::lock_guard alone(manager->mutex);
                 auto device = std::make_unique<Device>(index, manager);
                 device->books.history = settings_;
+                sole_ = sole_ == NONE ? index : SEVERAL;
                 devices_[index] = device.release();
             }
         }
@@ -100,10 +101,8 @@ public:
         if (!ptr || is_forked) return;
         if (const auto *python = c10::impl::GPUTrace::get_trace())
             (*python)->trace_gpu_memory_deallocation(c10::kCUDA, reinterpret_cast<uintptr_t>(ptr));
-        if (auto device = device_of(ptr)) {
-            Stack freed_by = stack(RecordContext::ALL);
-            return at(*device)->free(ptr, freed_by);
-        }
+        Stack freed_by = stack(RecordContext::ALL);
+        if (auto device = likely_device_of(ptr); device && at(*device)->free(ptr, freed_by)) return;
         std::unique_lock lock(mutex_);
         TORCH_CHECK(uncached_.erase(ptr), "invalid device pointer: ", ptr);
         C10_CUDA_CHECK_WARN(cudaFree(ptr));
@@ -115,7 +114,7 @@ public:
 
     void recordStream(const c10::DataPtr &data, c10::cuda::CUDAStream stream) override {
         // A tensor may wrap memory from elsewhere, which is not ours to guard.
-        if (auto index = device_of(data.get())) at(*index)->record_stream(data.get(), stream);
+        if (auto index = likely_device_of(data.get())) at(*index)->record_stream(data.get(), stream);
     }
 
     // With a `pool`, only that goes, if it has no users.
@@ -327,9 +326,7 @@ public:
         info.device_traces.resize(count_);
         each_used([&](const Locked &device) {
             Books &books = device->books;
-            for (const Segment &segment : books.refresh()) {
-                if (only == DEFAULT_POOL || only == segment.pool) info.segments.push_back(books.describe(segment));
-            }
+            std::ranges::move(books.describe(only), std::back_inserter(info.segments));
             books.trace(TraceEntry::SNAPSHOT, 0, books.stats.active_bytes[0].current, nullptr, only, nullptr);
             if (has_traces)
                 info.device_traces[device->index].assign(books.history.entries.begin(), books.history.entries.end());
@@ -380,10 +377,15 @@ private:
     }
 
     static std::optional<c10::DeviceIndex> device_of(const void *ptr) {
-        subpool_info info{};
-        info.struct_size = sizeof info;
-        if (subpool_lookup(context(), ptr, &info) || info.is_imported) return {};
-        return Manager::device_of(info.key);
+        std::optional<subpool_info> info = look_up(ptr);
+        if (!info || info->is_imported) return {};
+        return Manager::device_of(info->key);
+    }
+
+    // The only device that can have `ptr`. Most processes use one, and need not ask.
+    std::optional<c10::DeviceIndex> likely_device_of(const void *ptr) const {
+        c10::DeviceIndex sole = sole_;
+        return sole >= 0 ? sole : device_of(ptr);
     }
 
     // The device whose books have a block that contains `ptr`.
@@ -505,6 +507,9 @@ private:
     CUDAAllocator *replaced_ = nullptr;
     std::atomic<int> count_ = 0;
     std::atomic<Device *> devices_[C10_COMPILE_TIME_MAX_GPUS] = {};
+    static constexpr c10::DeviceIndex NONE = -1, SEVERAL = -2;
+    // The device that has been used, if there is just one.
+    std::atomic<c10::DeviceIndex> sole_ = NONE;
     std::atomic<bool> is_caching_ = true;
     const bool never_caches_ = c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") == true;
     std::atomic<CreateContextFn> gather_ = nullptr;

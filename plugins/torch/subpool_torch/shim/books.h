@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include <unordered_map>
+
 #include <torch/headeronly/version.h>
 
 #include "history.h"
@@ -31,6 +33,8 @@ struct Region {
     std::shared_ptr<Part> part;
     // NCCL registers segments in this order, which must be the same on all ranks.
     int32_t number;
+    // Counted only in a private pool.
+    size_t blocks = 0;
 };
 
 // A run of addresses with memory behind it.
@@ -49,45 +53,48 @@ public:
     DeviceStats stats;
     History history;
 
-    const std::map<size_t, Block> &blocks() const { return blocks_; }
+    // By address.
+    using Blocks = std::unordered_map<size_t, Block>;
+    using Entry = Blocks::value_type *;
 
-    // The block that contains `ptr`, with its address, or null.
-    std::pair<const size_t, Block> *find(const void *ptr) {
-        size_t address = reinterpret_cast<size_t>(ptr);
-        auto after = blocks_.upper_bound(address);
-        return after != blocks_.begin() && address - (--after)->first < after->second.size ? &*after : nullptr;
+    const Blocks &blocks() const { return blocks_; }
+
+    // The block that starts at `ptr`, or null.
+    Entry at(const void *ptr) {
+        auto found = blocks_.find(reinterpret_cast<size_t>(ptr));
+        return found == blocks_.end() ? nullptr : &*found;
+    }
+
+    // The block that contains `ptr`, or null.
+    Entry find(const void *ptr) {
+        if (Entry found = at(ptr)) return found;
+        std::optional<subpool_info> info = look_up(ptr);
+        return info ? at(info->base) : nullptr;
     }
 
     void add(void *ptr, Block block, const Stack &stack) {
-        count_allocated(block, &Stat::increase), count_active(block, &Stat::increase);
-        block.part->blocks++;
-        trace(TraceEntry::ALLOC, ptr, blocks_.emplace(reinterpret_cast<size_t>(ptr), std::move(block)).first->second,
-              stack);
+        count_allocated<&Stat::increase>(block), count_active<&Stat::increase>(block);
+        count_in_part(reinterpret_cast<size_t>(ptr), *block.part, 1);
+        auto &[address, added] = *blocks_.emplace(reinterpret_cast<size_t>(ptr), std::move(block)).first;
+        trace(TraceEntry::ALLOC, address, added, stack);
     }
 
-    using Entry = std::map<size_t, Block>::iterator;
-
-    // That of the block that starts at `ptr`.
-    Entry at(void *ptr) { return blocks_.find(reinterpret_cast<size_t>(ptr)); }
-
     // Notes that a block's tensor has gone. It stays active until it is removed.
-    Entry mark_freed(void *ptr, const Stack &stack) {
-        Entry found = at(ptr);
-        TORCH_CHECK(found != blocks_.end() && !found->second.is_freed, "invalid device pointer: ", ptr);
-        Block &block = found->second;
-        block.is_freed = true;
-        count_allocated(block, &Stat::decrease);
-        trace(TraceEntry::FREE_REQUESTED, ptr, block, stack);
-        return found;
+    void mark_freed(Entry entry, const Stack &stack) {
+        auto &[address, block] = *entry;
+        TORCH_CHECK(!std::exchange(block.is_freed, true),
+                    "invalid device pointer: ", reinterpret_cast<void *>(address));
+        count_allocated<&Stat::decrease>(block);
+        trace(TraceEntry::FREE_REQUESTED, address, block, stack);
     }
 
     // Returns the block's part.
     std::shared_ptr<Part> remove(Entry entry, const Stack &stack) {
-        auto node = blocks_.extract(entry);
+        auto node = blocks_.extract(entry->first);
         Block &block = node.mapped();
-        count_active(block, &Stat::decrease);
-        block.part->blocks--;
-        trace(TraceEntry::FREE_COMPLETED, reinterpret_cast<void *>(node.key()), block, stack);
+        count_active<&Stat::decrease>(block);
+        count_in_part(node.key(), *block.part, -1);
+        trace(TraceEntry::FREE_COMPLETED, node.key(), block, stack);
         return std::move(block.part);
     }
 
@@ -102,9 +109,7 @@ public:
 
     // Takes note of what `part` has grown by, for the block at `ptr`.
     void add_growth(void *ptr, const std::shared_ptr<Part> &part, const Stack &stack) {
-        subpool_info info{};
-        info.struct_size = sizeof info;
-        check(subpool_lookup(context(), ptr, &info));
+        subpool_info info = look_up(ptr).value();
         size_t start = reinterpret_cast<size_t>(info.region), end = start + info.region_size;
         const Region *known = region_at(start);
         if (!known || known->part != part || known->end != end) {
@@ -131,12 +136,11 @@ public:
         }
     }
 
-    // The start and size of each region of `part` that has no block.
+    // The start and size of each region of a private pool's `part` that has no block.
     std::vector<std::pair<size_t, size_t>> empty_regions(const Part &part) const {
         std::vector<std::pair<size_t, size_t>> empty;
         for (const auto &[start, region] : regions_) {
-            if (region.part.get() == &part && !first_block(start, region.end))
-                empty.emplace_back(start, region.end - start);
+            if (region.part.get() == &part && !region.blocks) empty.emplace_back(start, region.end - start);
         }
         return empty;
     }
@@ -183,7 +187,21 @@ public:
 #endif
     }
 
-    SegmentInfo describe(const Segment &segment) const {
+    // The segments of the pool `only`, or all if that is the default one, with their blocks.
+    std::vector<SegmentInfo> describe(PoolId only) {
+        InOrder in_order;
+        for (const auto &[address, block] : blocks_) in_order[address] = &block;
+        std::vector<SegmentInfo> described;
+        for (const Segment &segment : refresh()) {
+            if (only == DEFAULT_POOL || only == segment.pool) described.push_back(describe(segment, in_order));
+        }
+        return described;
+    }
+
+private:
+    using InOrder = std::map<size_t, const Block *>;
+
+    SegmentInfo describe(const Segment &segment, const InOrder &blocks) const {
         SegmentInfo info;
         info.device = device_, info.address = segment.address, info.total_size = segment.end - segment.address;
         info.is_large = !segment.is_small, info.is_expandable = segment.is_expandable, info.stream = segment.stream;
@@ -193,20 +211,19 @@ public:
             if (address > next) info.blocks.emplace_back().size = address - next;
         };
         for (const auto &[address, block] :
-             std::ranges::subrange(blocks_.lower_bound(next), blocks_.lower_bound(segment.end))) {
+             std::ranges::subrange(blocks.lower_bound(next), blocks.lower_bound(segment.end))) {
             idle_until(address);
             BlockInfo &live = info.blocks.emplace_back();
-            live.size = block.size, live.requested_size = block.requested, live.context_when_allocated = block.stack;
-            live.allocated = !block.is_freed, live.active = true;
-            info.requested_size += block.requested, info.active_size += block.size;
-            info.allocated_size += block.is_freed ? 0 : block.size;
-            next = address + block.size;
+            live.size = block->size, live.requested_size = block->requested, live.context_when_allocated = block->stack;
+            live.allocated = !block->is_freed, live.active = true;
+            info.requested_size += block->requested, info.active_size += block->size;
+            info.allocated_size += block->is_freed ? 0 : block->size;
+            next = address + block->size;
         }
         idle_until(segment.end);
         return info;
     }
 
-private:
     // The entries of a `StatArray`.
     enum { ALL, SMALL, LARGE };
     using Bytes = std::array<size_t, 3>;
@@ -215,30 +232,32 @@ private:
         return {ALL, block.size <= LARGEST_SMALL ? SMALL : LARGE};
     }
 
-    void count_allocated(const Block &block, void (Stat::*change)(size_t)) {
+    void count_in_part(size_t address, Part &part, int change) {
+        part.blocks += change;
+        if (part.pool != DEFAULT_POOL) std::prev(regions_.upper_bound(address))->second.blocks += change;
+    }
+
+    template <void (Stat::*change)(size_t)>
+    void count_allocated(const Block &block) {
         for (int kind : kinds_of(block))
             (stats.allocation[kind].*change)(1), (stats.allocated_bytes[kind].*change)(block.size);
     }
 
-    void count_active(const Block &block, void (Stat::*change)(size_t)) {
+    template <void (Stat::*change)(size_t)>
+    void count_active(const Block &block) {
         for (int kind : kinds_of(block)) {
             (stats.active[kind].*change)(1), (stats.active_bytes[kind].*change)(block.size);
             (stats.requested_bytes[kind].*change)(block.requested);
         }
     }
 
-    void trace(TraceEntry::Action action, void *ptr, const Block &block, const Stack &stack) {
-        trace(action, reinterpret_cast<size_t>(ptr), block.requested, block.part->stream, block.part->pool, stack);
+    void trace(TraceEntry::Action action, size_t address, const Block &block, const Stack &stack) {
+        if (history.is_followed()) trace(action, address, block.requested, block.part->stream, block.part->pool, stack);
     }
 
     void trace_region(TraceEntry::Action action, size_t start, const Stack &stack) {
-        const auto &[end, part, number] = regions_.at(start);
+        const auto &[end, part, number, blocks] = regions_.at(start);
         if (part->memory != Memory::PAGES) trace(action, start, end - start, part->stream, part->pool, stack);
-    }
-
-    const Block *first_block(size_t start, size_t end) const {
-        auto first = blocks_.lower_bound(start);
-        return first != blocks_.end() && first->first < end ? &first->second : nullptr;
     }
 
     const Region *region_at(size_t address) const {
@@ -256,8 +275,7 @@ private:
         std::vector<Segment> segments;
         for (auto [key, address, end] : extents) {
             if (Manager::device_of(key) != device_) continue;
-            const Block *block = first_block(address, end);
-            Segment segment{address, end, {0, 0}, nullptr, 0, true, block && block->size <= LARGEST_SMALL, false};
+            Segment segment{address, end, {0, 0}, nullptr, 0, true, false, false};
             // A growth that fails can leave pages in a region that has never had a block.
             if (const Region *region = region_at(address)) {
                 const Part &part = *region->part;
@@ -267,6 +285,12 @@ private:
             segments.push_back(segment);
         }
         std::ranges::sort(segments, {}, &Segment::address);
+        std::vector<size_t> first_blocks(segments.size(), SIZE_MAX);
+        for (const auto &[address, block] : blocks_) {
+            size_t index = std::ranges::upper_bound(segments, address, {}, &Segment::end) - segments.begin();
+            if (index < segments.size() && address < first_blocks[index])
+                first_blocks[index] = address, segments[index].is_small = block.size <= LARGEST_SMALL;
+        }
         return segments;
     }
 
@@ -324,7 +348,7 @@ private:
 
     const c10::DeviceIndex device_;
     Manager &manager_;
-    std::map<size_t, Block> blocks_;
+    Blocks blocks_;
     // By address. Addresses for pages stay here after they have gone, until they are another's.
     std::map<size_t, Region> regions_;
     int32_t next_number_ = 0;

@@ -84,9 +84,12 @@ public:
         else block.users.push_back(stream);
     }
 
-    // It makes no call to CUDA, unless the block has had `record_stream`.
-    void free(void *ptr, const Stack &stack) {
-        Books::Entry entry = books.mark_freed(ptr, stack);
+    // Returns whether a block of this device starts at `ptr`. It makes no call to CUDA, unless the block has had
+    // `record_stream`.
+    bool free(void *ptr, const Stack &stack) {
+        Books::Entry entry = books.at(ptr);
+        if (!entry) return false;
+        books.mark_freed(entry, stack);
         Block &block = entry->second;
         block.exported.reset();
         note_cache();
@@ -98,6 +101,7 @@ public:
             // The caller is a destructor.
             TORCH_WARN("subpool: ", error.what_without_backtrace());
         }
+        return true;
     }
 
     // Whether `empty_cache` might release something. PyTorch's does nothing while allocations go to a private pool.

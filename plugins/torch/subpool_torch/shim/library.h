@@ -5,6 +5,7 @@
 #include <pthread.h>
 
 #include <memory>
+#include <optional>
 
 #include <c10/util/Exception.h>
 
@@ -34,6 +35,13 @@ inline subpool_context *context() {
         return made;
     }();
     return context;
+}
+
+// What the library knows of the live block that contains `ptr`.
+inline std::optional<subpool_info> look_up(const void *ptr) {
+    subpool_info info{};
+    info.struct_size = sizeof info;
+    return subpool_lookup(context(), ptr, &info) ? std::nullopt : std::optional(info);
 }
 
 // Whether the devices were in use before a fork made this process. CUDA does not work in it, and it must leave its
