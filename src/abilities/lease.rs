@@ -38,7 +38,14 @@ impl Lease {
     }
 
     /// Serves a request only if that takes no more memory, and moves no page.
+    #[inline]
     pub(crate) fn reuse(&self, request: Request<'_>) -> Result<Option<BlockRef>, Error> {
+        let ready = self.pool.allocate_ready(request.size, request.align, request.timeline())?;
+        ready.map_or_else(|| self.reuse_slowly(request), |block| Ok(Some(block)))
+    }
+
+    #[cold]
+    fn reuse_slowly(&self, request: Request<'_>) -> Result<Option<BlockRef>, Error> {
         match self.target_of(&request) {
             Some(target) => target.reuse(request),
             None => SlowPath { pool: &self.pool, request }.reuse(),

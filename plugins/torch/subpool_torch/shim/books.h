@@ -2,8 +2,7 @@
 
 #pragma once
 
-#include <unordered_map>
-
+#include <c10/util/flat_hash_map.h>
 #include <torch/headeronly/version.h>
 
 #include "history.h"
@@ -54,7 +53,8 @@ public:
     History history;
 
     // By address.
-    using Blocks = std::unordered_map<size_t, Block>;
+    using Blocks = ska::flat_hash_map<size_t, Block>;
+    // It holds until the next block is added or removed.
     using Entry = Blocks::value_type *;
 
     const Blocks &blocks() const { return blocks_; }
@@ -90,12 +90,13 @@ public:
 
     // Returns the block's part.
     std::shared_ptr<Part> remove(Entry entry, const Stack &stack) {
-        auto node = blocks_.extract(entry->first);
-        Block &block = node.mapped();
+        auto &[address, block] = *entry;
         count_active<&Stat::decrease>(block);
-        count_in_part(node.key(), *block.part, -1);
-        trace(TraceEntry::FREE_COMPLETED, node.key(), block, stack);
-        return std::move(block.part);
+        count_in_part(address, *block.part, -1);
+        trace(TraceEntry::FREE_COMPLETED, address, block, stack);
+        std::shared_ptr<Part> part = std::move(block.part);
+        blocks_.erase(size_t(address));
+        return part;
     }
 
     // Takes note of a growable block's bytes. It is in no snapshot but as segments.
