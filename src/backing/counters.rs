@@ -142,9 +142,10 @@ pub(crate) struct LocalCount {
     bytes: usize,
     /// The most that has been compared with the peaks since the shared counters last heard of it.
     compared: usize,
-    /// How many blocks it has counted, and how many of those the shared counters have.
-    allocations: u64,
-    settled: u64,
+    /// How many more blocks it counts before one is [due](Self::is_due).
+    until_due: u64,
+    /// With those, how many the shared counters have yet to hear of.
+    unsettled: u64,
 }
 
 impl LocalCount {
@@ -157,7 +158,7 @@ impl LocalCount {
     /// Whether the next block is to take the slow path, which looks at the clock.
     #[inline(always)]
     pub(crate) fn is_due(&self) -> bool {
-        (self.allocations + 1).is_multiple_of(Self::PERIOD)
+        self.until_due == 0
     }
 
     /// Counts a block of `bytes`, unless it is due or the shared counters would have to hear of it.
@@ -166,7 +167,7 @@ impl LocalCount {
         let fits = self.bytes + bytes <= 2 * Self::BATCH && !self.is_due();
         if fits {
             self.bytes += bytes;
-            self.allocations += 1;
+            self.until_due -= 1;
         }
         fits
     }
@@ -180,7 +181,11 @@ impl LocalCount {
     /// Counts a block of `bytes`, and publishes a new peak.
     #[inline(always)]
     pub(crate) fn add(&mut self, bytes: usize, batch: usize, account: &Account) {
-        self.allocations += 1;
+        if self.is_due() {
+            self.until_due = Self::PERIOD;
+            self.unsettled += Self::PERIOD;
+        }
+        self.until_due -= 1;
         self.grow(bytes, batch, account);
     }
 
@@ -226,9 +231,9 @@ impl LocalCount {
 
     /// Publishes the count of allocations, and returns the bytes that are unpublished.
     pub(crate) fn settle(&mut self, account: &Account) -> usize {
-        if self.allocations > self.settled {
-            account.add_allocations(self.allocations - self.settled);
-            self.settled = self.allocations;
+        if self.unsettled > self.until_due {
+            account.add_allocations(self.unsettled - self.until_due);
+            self.unsettled = self.until_due;
         }
         self.bytes
     }

@@ -5,7 +5,6 @@ use crate::contract::strategy::Plan;
 use crate::contract::{MAX_SIZE, PAGE};
 use crate::error::{Error, ErrorKind};
 use crate::map::Class;
-use crate::sync::boxed_array;
 
 /// What the table gives for a size that has no class. No slab is ever filed under it.
 const NO_CLASS: Class = Class::MAX;
@@ -15,7 +14,7 @@ const MAX_TABULATED: usize = 32 << 10;
 
 pub(crate) struct Classes {
     /// The class of each size, in steps of [`STEP`].
-    table: Box<[Class; MAX_TABULATED / STEP]>,
+    table: [Class; MAX_TABULATED / STEP],
     /// The block and slab size of each class.
     sizes: Box<[(usize, usize)]>,
     has_short_slabs: bool,
@@ -48,7 +47,7 @@ impl Classes {
             return Err(Error::new(ErrorKind::Strategy, message));
         }
         let mut classes = Self {
-            table: boxed_array(|| NO_CLASS),
+            table: [NO_CLASS; MAX_TABULATED / STEP],
             sizes: plan.classes.as_slice().into(),
             has_short_slabs: plan.has_short_slabs,
         };
