@@ -206,9 +206,11 @@ fn compute_sanitizer_is_told_of_each_block() {
 
     // These are pages, which the tool refuses.
     let sleeper = builder().may_sleep(true).build().unwrap();
-    let (private, mut cache) = (manager.private_pool(&0).unwrap(), manager.growable(&0, MIB).unwrap());
+    let (private, mut cache) =
+        (manager.private_pool(&0).unwrap(), manager.growable(&0, MIB).unwrap());
     cache.commit(0..MIB, None).unwrap();
-    let blocks = [sleeper.allocate(&0, MIB, 256).unwrap(), private.sub_pool().allocate(MIB, 256).unwrap()];
+    let blocks =
+        [sleeper.allocate(&0, MIB, 256).unwrap(), private.sub_pool().allocate(MIB, 256).unwrap()];
     for unguarded in blocks.iter().map(Block::as_ptr).chain([cache.as_non_null().as_ptr()]) {
         assert_eq!(may_touch(unguarded), -1);
     }

@@ -1,5 +1,5 @@
 // subpool under RMM. It runs a job of vectors on several streams, on RMM's pool and on ours, and compares the results.
-// Given allocation logs in RMM's format, it also replays each on both, and prints the time and the footprint.
+// Given allocation logs in RMM's format, it also replays each ten times on both, and prints the time and the footprint.
 
 #include <chrono>
 #include <cstdio>
@@ -7,6 +7,7 @@
 #include <map>
 #include <numeric>
 #include <random>
+#include <ranges>
 #include <sstream>
 
 #include <rmm/cuda_stream.hpp>
@@ -63,13 +64,24 @@ void replay(const char *path, const char *name, Resource resource, Reserved peak
         Call &call = calls.emplace_back(action == "allocate", &pointers[pointer], std::stoull(size), streams[stream].value());
         peak = std::max(peak, live += call.allocates ? call.size : -call.size);
     }
-    auto start = std::chrono::steady_clock::now();
-    for (auto [allocates, ptr, size, stream] : calls) {
-        if (allocates) *ptr = resource.allocate(stream, size, 256);
-        else resource.deallocate(stream, *ptr, size, 256);
+    auto nanos_of_a_pass = [&] {
+        auto start = std::chrono::steady_clock::now();
+        for (auto [allocates, ptr, size, stream] : calls) {
+            if (allocates) *ptr = resource.allocate(stream, size, 256);
+            else resource.deallocate(stream, std::exchange(*ptr, nullptr), size, 256);
+        }
+        std::chrono::duration<double, std::nano> time = std::chrono::steady_clock::now() - start;
+        for (auto [allocates, ptr, size, stream] : calls | std::views::reverse) {
+            if (*ptr) resource.deallocate(stream, std::exchange(*ptr, nullptr), size, 256);
+        }
+        return time.count() / calls.size();
+    };
+    std::printf("| %s | %s |", path, name);
+    for (int pass = 1; pass <= 10; pass++) {
+        double nanos = nanos_of_a_pass();
+        if (pass == 1 || pass == 10) std::printf(" pass %d: %.0f ns a call, %.3f |", pass, nanos, double(peak_reserved(resource)) / peak);
     }
-    std::chrono::duration<double, std::nano> time = std::chrono::steady_clock::now() - start;
-    std::printf("| %s | %s | %.0f ns a call | %.3f |\n", path, name, time.count() / calls.size(), double(peak_reserved(resource)) / peak);
+    std::puts("");
 }
 
 int main(int count, char **paths) {

@@ -186,18 +186,28 @@ pub fn cuda(logs: &[PathBuf], runs: usize) -> Result<()> {
             let bytes = pool.map_or_else(their_reserved, |ours| ours.stats().peak_reserved);
             bytes as f64 / log.peak_live as f64
         };
-        let (cold, at_first) = (interleave(1, &pools, run)?, pools.map(footprint));
+        let first_pass = |pages_move: &Option<bool>| {
+            // SAFETY: the pool is valid.
+            succeed(unsafe { cuMemPoolTrimTo(theirs, 0) });
+            let ours = pages_move.map(arena).transpose()?;
+            let nanos = run(&ours.as_ref())?;
+            handles.iter().try_for_each(StreamHandle::synchronize)?;
+            Ok(nanos)
+        };
+        let cold = interleave(runs, &[None, Some(true), Some(false)], first_pass)?;
+        let [their_first, moving_first, fixed_first] =
+            [0, 1, 2].map(|index| Spread::of(cold[index].iter().copied()));
+        let cold = [their_first, moving_first, moving_first, fixed_first];
+        let at_first = interleave(1, &pools, run).map(|_| pools.map(footprint))?;
         interleave(SETTLING - 1, &[Some(&settled)], run)?;
         let warm: Vec<_> = interleave(runs, &pools, run)?.into_iter().map(Spread::of).collect();
 
         let cell = |index: usize| {
-            let (time, first) = (warm[index], cold[index][0]);
+            let (time, first) = (warm[index], cold[index]);
             let (ratio, at_end) = (warm[0].median / time.median, footprint(pools[index]));
-            format!("{time} **{ratio:.2}×** ({first:.0}; {:.3}, {at_end:.3})", at_first[index])
+            format!("{time} **{ratio:.2}×** ({first}; {:.3}, {at_end:.3})", at_first[index])
         };
         row(name_of(path), (0..pools.len()).map(cell));
-        // SAFETY: the pool is valid.
-        succeed(unsafe { cuMemPoolTrimTo(theirs, 0) });
     }
     Ok(())
 }
