@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::slice;
 use std::sync::Arc;
 
 use super::lease::Lease;
@@ -58,7 +57,7 @@ impl GrowableBlock {
         });
         let region = heap.add_growable(held);
         let block = Self { lease: lease.clone(), region, base, capacity, committed: 0 };
-        block.tell("reserve", slice::from_ref(&(0..capacity)), None);
+        block.tell("reserve", &(0..capacity), None);
         Ok(block)
     }
 
@@ -70,11 +69,9 @@ impl GrowableBlock {
         self.pool().heaps.at(GROWABLE)
     }
 
-    fn tell(&self, action: &'static str, parts: &[Range<usize>], stream: Stream<'_>) {
-        for part in parts {
-            let (address, stream) = (self.base.addr().get() + part.start, stream.map(|it| &**it));
-            self.pool().tell(Call::Growable { action, address, size: part.len(), stream });
-        }
+    fn tell(&self, action: &'static str, part: &Range<usize>, stream: Stream<'_>) {
+        let (address, stream) = (self.base.addr().get() + part.start, stream.map(|it| &**it));
+        self.pool().tell(Call::Growable { action, address, size: part.len(), stream });
     }
 
     fn check(&self, range: &Range<usize>) -> Result<(), Error> {
@@ -113,7 +110,7 @@ impl GrowableBlock {
             })?;
         }
         pool.decay();
-        self.tell("commit", &parts, stream);
+        parts.iter().for_each(|part| self.tell("commit", part, stream));
         self.committed += size;
         Ok(())
     }
@@ -128,31 +125,26 @@ impl GrowableBlock {
         let (pool, heap) = (self.pool(), self.heap());
         let request = SpanRequest::new(parts.iter().map(Range::len).sum(), PAGE);
         let may_wait = pool.budget().settings.device_waits || pressure.is_short();
-        loop {
-            let mut grower = Grower::new(pool, request, (stream, may_wait), pressure)?;
+        let (mut grower, mut mapping) = loop {
+            let grower = Grower::new(pool, request, (stream, may_wait), pressure)?;
             match heap.begin_commit(self.region, parts, stream.map(|stream| &**stream)) {
-                Ok(mut mapping) => {
-                    return match grower.move_and_map(GROWABLE, &mut mapping) {
-                        Ok(pending) => {
-                            heap.end_commit(self.region, parts, (&mapping, pending));
-                            Ok(Some(()))
-                        }
-                        Err(error) => {
-                            Drain::new(pool).release_named(heap.abort_commit(
-                                self.region,
-                                parts,
-                                mapping,
-                            ));
-                            Err(error)
-                        }
-                    };
-                }
+                Ok(mapping) => break (grower, mapping),
                 Err(tickets) if tickets.is_empty() => return Ok(None),
                 Err(tickets) => {
                     // The wait must hold up neither a sleep nor a request that is short.
                     drop(grower);
                     self.wait_for(&tickets, stream)?;
                 }
+            }
+        };
+        match grower.map_in_place_of_idle(GROWABLE, &mut mapping) {
+            Ok(pending) => {
+                heap.end_commit(self.region, parts, (&mapping, pending));
+                Ok(Some(()))
+            }
+            Err(error) => {
+                Drain::new(pool).release_named(heap.abort_commit(self.region, parts, mapping));
+                Err(error)
             }
         }
     }
@@ -196,7 +188,7 @@ impl GrowableBlock {
                 }
             }
         };
-        self.tell("decommit", &parts, stream);
+        parts.iter().for_each(|part| self.tell("decommit", part, stream));
         self.committed -= parts.iter().map(Range::len).sum::<usize>();
         released.and_then(|()| stream.map_or(Ok(()), |stream| stream.health()))
     }
@@ -209,7 +201,7 @@ impl Drop for GrowableBlock {
         }
         let decommitted = self.decommit(0..self.capacity, None);
         self.pool().budget().note(decommitted);
-        self.tell("unreserve", slice::from_ref(&(0..self.capacity)), None);
+        self.tell("unreserve", &(0..self.capacity), None);
         self.pool().backing.map.spanless.remove(self.base.addr().get());
         Drain::new(self.pool()).release_named(self.heap().remove_growable(self.region));
     }

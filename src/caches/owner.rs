@@ -240,8 +240,8 @@ impl ThreadCaches {
         self.all().into_iter().for_each(|cache| drop(cache.lock()));
     }
 
-    /// The used bytes that the shared counters do not have.
-    pub(crate) fn unpublished(&self) -> usize {
+    /// [Settles](crate::backing::LocalCount::settle) each cache's count, and returns the sum.
+    pub(crate) fn settle(&self) -> usize {
         let account = self.shared.backing.account();
         self.all().iter().map(|cache| cache.lock().local.used.settle(account)).sum()
     }

@@ -120,7 +120,7 @@ impl Lanes {
         }
     }
 
-    /// Visits every lane, and returns the used bytes that the shared counters do not have.
+    /// Visits every lane. It also [settles](LocalCount::settle) their counts, and returns the sum.
     pub(super) fn inspect(&self, mut visit: impl FnMut(&Lane)) -> usize {
         let shards = self.shards.iter().filter_map(OnceBox::get).map(|shared| shared.shard.lock());
         let unpublished = |mut shard: Guard<'_, Shard>| {

@@ -298,6 +298,10 @@ impl Heaps {
         Ok(found(index, outcome).expect("nothing is in the way in a new region"))
     }
 
+    pub(crate) fn pages_move(&self) -> bool {
+        self.slack.is_some()
+    }
+
     /// How many of the `missing` bytes under a span in the heap at `index` should be pages that
     /// move. The rest may be new.
     pub(crate) fn bytes_to_move(
@@ -315,7 +319,7 @@ impl Heaps {
         let allowed = (used.peak().max(soon) as f64 * (1.0 + slack)) as usize;
         let for_slack = beyond(allowed.saturating_sub(backing.account().reserved()));
         let for_limit = beyond(backing.room());
-        if request.is_last_try() || index == GROWABLE {
+        if request.is_last_try() {
             missing
         } else if for_slack > for_limit && backing.has_time_to_move() {
             for_slack

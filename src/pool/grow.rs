@@ -8,7 +8,7 @@ use crate::backing::{PageMapping, PageRun, ProviderRegion, Release};
 use crate::contract::provider::RegionRequest;
 use crate::contract::span::{Growth, Span, SpanRequest};
 use crate::error::Error;
-use crate::heaps::{Found, GROWABLE, Need, Round};
+use crate::heaps::{Found, Need, Round};
 use crate::map::SpanRef;
 use crate::order::{Ticket, Timeline};
 use crate::pressure::Pressure;
@@ -17,6 +17,9 @@ use crate::state::{Operation, Permit};
 /// How often the heaps are asked for pages to move: first for those that need no question to the
 /// device, and then for those that its answers have freed.
 const SEARCHES_FOR_PAGES: usize = 3;
+
+/// Pages that are to move, each with its new offset.
+type Moves = Vec<(usize, PageRun)>;
 
 /// The right to get memory for one span.
 pub(crate) struct Grower<'a> {
@@ -118,7 +121,9 @@ impl<'a> Grower<'a> {
         mut mapping: PageMapping,
     ) -> Result<SpanRef, Error> {
         let heap = self.pool.heaps.at(index);
-        match self.move_and_map(index, &mut mapping) {
+        let wanted = self.pool.heaps.bytes_to_move(index, self.request, mapping.missing());
+        let moves = self.plan_moves(index, wanted, &mut mapping);
+        match self.move_and_map(moves, &mut mapping) {
             Ok(pending) => Ok(heap.open_mapped((span, self.request), &mapping, pending)),
             Err(error) => {
                 self.drain.release_named(heap.abort_mapping(span, mapping));
@@ -127,18 +132,29 @@ impl<'a> Grower<'a> {
         }
     }
 
+    /// Fills `mapping`, which is of the heap at `index`, with all the idle pages that can move, or else in
+    /// trade for idle memory. Returns what [`Self::move_and_map`] does.
+    pub(crate) fn map_in_place_of_idle(
+        &mut self,
+        index: usize,
+        mapping: &mut PageMapping,
+    ) -> Result<Option<Ticket>, Error> {
+        let wanted = if self.pool.heaps.pages_move() { mapping.missing() } else { 0 };
+        let moves = self.plan_moves(index, wanted, mapping);
+        if moves.is_empty() && mapping.missing() > 0 {
+            self.drain.reclaim(Round::in_trade_for(mapping.missing(), self.pool.budget()));
+        }
+        self.move_and_map(moves, mapping)
+    }
+
     /// Fills `mapping` with pages that move, and then with new ones. Returns the ticket until which
     /// a stream may be using the former.
-    pub(crate) fn move_and_map(
+    fn move_and_map(
         &mut self,
-        heap: usize,
+        moves: Moves,
         mapping: &mut PageMapping,
     ) -> Result<Option<Ticket>, Error> {
         let Pool { heaps, backing, .. } = self.pool;
-        let moves = self.plan_moves(heap, mapping);
-        if heap == GROWABLE && moves.is_empty() && mapping.missing() > 0 {
-            self.drain.reclaim(Round::in_trade_for(mapping.missing(), backing.budget()));
-        }
         let filled = self.pressure.get(mapping.missing(), true, |waiter| {
             backing.fill(mapping, waiter).map_err(|error| (error, mapping.missing()))
         });
@@ -170,9 +186,8 @@ impl<'a> Grower<'a> {
         Ok(ticket)
     }
 
-    /// Takes the pages that are to move under a span in the heap at `index`, each with its new offset.
-    fn plan_moves(&self, index: usize, mapping: &mut PageMapping) -> Vec<(usize, PageRun)> {
-        let mut wanted = self.pool.heaps.bytes_to_move(index, self.request, mapping.missing());
+    /// Takes up to `wanted` bytes of pages that are to move under a span in the heap at `index`.
+    fn plan_moves(&self, index: usize, mut wanted: usize, mapping: &mut PageMapping) -> Moves {
         let mut moves = Vec::new();
         // A handle cannot be cut, so each gap gets its own.
         for gap in 0..mapping.gaps.len() {

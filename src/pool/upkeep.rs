@@ -189,7 +189,7 @@ impl Pool {
     pub(crate) fn holdings(&self) -> Holdings {
         let (deferred, heaps) = (self.deferred.bytes(), self.heaps.bytes());
         Holdings {
-            unpublished: self.caches.unpublished() + deferred.unpublished + heaps.unpublished,
+            unpublished: self.caches.settle() + deferred.unpublished + heaps.unpublished,
             pending: deferred.pending + heaps.pending,
             in_use_or_cached: heaps.in_spans.saturating_sub(deferred.pending + deferred.complete),
             in_heaps: heaps.in_spans + heaps.outside_spans,
