@@ -5,7 +5,6 @@ use std::ptr::NonNull;
 
 use super::memory::{PageRun, Ranges, offset_by};
 use super::owner::Backing;
-use super::paging::Paging;
 use super::queue::Waiter;
 use crate::error::{Error, ErrorKind};
 
@@ -87,15 +86,15 @@ impl Backing {
 
     fn create(&self, mapping: &mut PageMapping, mut largest: usize) -> Result<(), Error> {
         let (page, paging) = (self.page_size(), self.pages.paging);
+        let takes_any_size =
+            self.pages.takes_any_size(self.account().reserved() + mapping.missing());
         while let Some(part) = mapping.missing.last().cloned() {
             if part.is_empty() {
                 mapping.missing.pop();
                 continue;
             }
-            let size = match paging {
-                Paging::Runs => part.len(),
-                _ => largest.min(1 << part.len().ilog2()),
-            };
+            let size = largest.min(part.len());
+            let size = if takes_any_size { size } else { 1 << size.ilog2() };
             let pages = mapping.pages(&(part.start..part.start + size));
             // SAFETY: the heap has marked these unmapped pages of its range as ours to map.
             match unsafe { self.pages.create(&self.driver, pages) } {

@@ -17,7 +17,7 @@ pub(super) enum Paging {
     OneByOne,
     /// A handle can have any size, and can be cut or joined at any page.
     Runs,
-    /// The provider's own, which can move. `most_pages` is a power of two.
+    /// The provider's own, which can move.
     Handles { maps_twice: bool, most_pages: usize },
 }
 
@@ -31,7 +31,7 @@ impl Paging {
         match provider.page_handles() {
             Some(handles) => Self::Handles {
                 maps_twice: handles.maps_twice(),
-                most_pages: 1 << handles.most_pages().max(1).ilog2(),
+                most_pages: handles.most_pages().max(1),
             },
             None if provider.unmaps_any_pages() => Self::Runs,
             None => Self::OneByOne,

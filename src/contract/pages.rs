@@ -69,7 +69,7 @@ pub unsafe trait PageHandles: Send + Sync {
         1
     }
 
-    /// Gets one handle for `count` pages: a power of two, up to [`most_pages`](Self::most_pages).
+    /// Gets one handle for `count` pages, up to [`most_pages`](Self::most_pages).
     fn create_pages(&self, count: usize) -> Result<PageHandle, Error> {
         match count {
             1 => self.create_page(),

@@ -223,8 +223,7 @@ impl State {
 
     pub(super) fn create_pages(&mut self, count: usize) -> Result<PageHandle, Error> {
         let page = PageHandle::new(unique_id().get()).with_pages(count);
-        let (size, is_offered) =
-            (self.size_of(&[page])?, count.is_power_of_two() && count <= self.most_pages);
+        let (size, is_offered) = (self.size_of(&[page])?, (1..=self.most_pages).contains(&count));
         self.require(is_offered, "a size of handle that the device does not offer", 0, size)?;
         self.has_room(size)?;
         self.hold(size);

@@ -34,6 +34,19 @@ fn a_handle_is_up_to_a_256th_of_the_highest_live_bytes() {
 }
 
 #[test]
+fn a_pool_that_grows_again_after_a_trim_makes_as_few_handles_as_it_can() {
+    let rig = Rig::virtual_arena();
+    let manager = rig.manager();
+    drop(manager.allocate(&0, 12 * GIB, 8).unwrap());
+    manager.trim(0).unwrap();
+    let made = watch(&rig.device);
+    let _first = manager.allocate(&0, 118 * MIB, 8).unwrap();
+    assert_eq!(made(), [48 * MIB, 48 * MIB, 22 * MIB]);
+    let _near_the_peak = manager.allocate(&0, 10 * GIB, 8).unwrap();
+    assert_eq!(made(), [32 * MIB; 320]);
+}
+
+#[test]
 fn a_provider_says_which_sizes_it_has() {
     for (most_pages, size) in [(1, 2 * MIB), (7, 8 * MIB)] {
         let rig = Rig::virtual_arena();

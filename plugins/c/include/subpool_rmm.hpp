@@ -3,7 +3,8 @@
 //     rmm::mr::set_current_device_resource(subpool::device_resource());
 //
 // It keeps what RMM's pool guarantees:
-// - A stream reuses what it has freed at once. Any other waits, on the device, for an event that is recorded at the free.
+// - A stream reuses what it has freed at once. Any other waits, on the device, for an event that is recorded at that free,
+//   or at a later one.
 // - So a stream is used only within the calls that name it, and may be destroyed at any other time. The per-thread
 //   stream is another one on each thread.
 // - Idle memory stays in the pool, and a request that does not fit throws `rmm::out_of_memory`.
@@ -12,6 +13,7 @@
 #define SUBPOOL_RMM_HPP
 
 #include <algorithm>
+#include <atomic>
 #include <mutex>
 #include <unordered_map>
 
@@ -39,13 +41,46 @@ inline subpool_status status_of(cudaError_t code) noexcept {
     return code ? subpool_fail(SUBPOOL_PROVIDER_FAILED, code, "an event of a stream failed") : SUBPOOL_OK;
 }
 
+// The fence of several frees in a row, as recording an event again costs far less than making, asking and ending one.
+class event {
+public:
+    explicit event(cudaEvent_t raw) : raw(raw) {}
+    event(const event &) = delete;
+    ~event() { quietly([&] { return cudaEventDestroy(raw); }); }
+
+    const cudaEvent_t raw;
+
+    // Whether it will not be recorded again.
+    bool is_full() const { return records_ == MOST_RECORDS; }
+
+    cudaError_t record(cudaStream_t on) {
+        cudaError_t code = cudaEventRecord(raw, on);
+        return records_++, code;
+    }
+
+    cudaError_t query() {
+        if (is_over_) return cudaSuccess;
+        bool was_full = is_full();
+        cudaError_t code = quietly([&] { return cudaEventQuery(raw); });
+        if (was_full && !code) is_over_ = true;
+        return code;
+    }
+
+private:
+    static constexpr int MOST_RECORDS = 32;
+
+    std::atomic<int> records_ = 0;
+    std::atomic<bool> is_over_ = false;
+};
+
 // The library's view of one CUDA stream.
 class queue {
 public:
     // While one of these lives, the thread is in a call that names the stream.
     class named {
     public:
-        named(const queue &which, cudaStream_t native) : outer_(std::exchange(current_, this)), which_(which), native_(native) {}
+        named(const queue &which, cudaStream_t native, bool is_free)
+            : outer_(std::exchange(current_, this)), which_(which), native_(native), is_free_(is_free) {}
         named(const named &) = delete;
         ~named() { current_ = outer_; }
 
@@ -54,28 +89,35 @@ public:
         const named *outer_;
         const queue &which_;
         cudaStream_t native_;
+        bool is_free_;
     };
 
     queue() : handle(table(), this) {}
     queue(const queue &) = delete;
 
 private:
-    using event = std::shared_ptr<CUevent_st>;
+    // Null before the stream's first free.
+    using shared_event = std::shared_ptr<event>;
 
-    static cudaEvent_t of(void *fence) { return static_cast<event *>(fence)->get(); }
+    static event *of(void *fence) { return static_cast<shared_event *>(fence)->get(); }
     bool is_named() const { return current_ && &current_->which_ == this; }
 
     // At any other time, the last event will do: it covers every free.
     subpool_status record(void **fence) {
         std::lock_guard lock(mutex_);
-        if (is_named()) {
+        if (is_named() && (!last_ || last_->is_full())) {
             cudaEvent_t raw;
             if (cudaError_t code = cudaEventCreateWithFlags(&raw, cudaEventDisableTiming)) return status_of(code);
-            event made(raw, [](cudaEvent_t spent) { quietly([&] { return cudaEventDestroy(spent); }); });
-            if (cudaError_t code = cudaEventRecord(raw, current_->native_)) return status_of(code);
-            last_ = std::move(made);
+            last_ = std::make_shared<event>(raw);
         }
-        return *fence = new event(last_), SUBPOOL_OK;
+        if (cudaError_t code = is_named() ? last_->record(current_->native_) : cudaSuccess) return status_of(code);
+        return *fence = new shared_event(last_), SUBPOOL_OK;
+    }
+
+    // A free asks only so as to forget old fences, and has no use for an answer that it is about to outdate.
+    static cudaError_t query(event *asked) {
+        if (!asked) return cudaSuccess;
+        return current_ && current_->is_free_ && !asked->is_full() ? cudaErrorNotReady : asked->query();
     }
 
     static subpool_stream_ops table() {
@@ -84,23 +126,23 @@ private:
         ops.record = [](void *user, void **fence) { return static_cast<queue *>(user)->record(fence); };
         ops.wait_for = [](void *user, void *fence) -> subpool_status {
             if (!static_cast<queue *>(user)->is_named()) return SUBPOOL_UNSUPPORTED;
-            return of(fence) ? status_of(cudaStreamWaitEvent(current_->native_, of(fence), 0)) : SUBPOOL_OK;
+            return of(fence) ? status_of(cudaStreamWaitEvent(current_->native_, of(fence)->raw, 0)) : SUBPOOL_OK;
         };
         ops.query = [](void *fence, bool *is_complete) {
-            cudaError_t code = of(fence) ? quietly([&] { return cudaEventQuery(of(fence)); }) : cudaSuccess;
+            cudaError_t code = query(of(fence));
             *is_complete = code == cudaSuccess;
             return status_of(code == cudaErrorNotReady ? cudaSuccess : code);
         };
         ops.wait = [](void *fence) {
-            return status_of(of(fence) ? quietly([&] { return cudaEventSynchronize(of(fence)); }) : cudaSuccess);
+            return status_of(of(fence) ? quietly([&] { return cudaEventSynchronize(of(fence)->raw); }) : cudaSuccess);
         };
-        ops.release_fence = [](void *fence) { delete static_cast<event *>(fence); };
+        ops.release_fence = [](void *fence) { delete static_cast<shared_event *>(fence); };
         return ops;
     }
 
     static inline thread_local const named *current_ = nullptr;
     std::mutex mutex_;
-    event last_;
+    shared_event last_;
 
 public:
     // It ends first, and asks for a last fence then.
@@ -131,7 +173,7 @@ public:
         if (bytes == 0) return nullptr;
         auto queue = shared_->queue_of(on.get());
         if (!queue) return allocate_sync(bytes, alignment);
-        detail::queue::named named(*queue, on.get());
+        detail::queue::named named(*queue, on.get(), false);
         return place(bytes, alignment, queue->handle);
     }
 
@@ -139,7 +181,7 @@ public:
         if (!ptr) return;
         auto queue = shared_->queue_of(after.get());
         if (!queue) return shared_->keep(ptr);
-        detail::queue::named named(*queue, after.get());
+        detail::queue::named named(*queue, after.get(), true);
         error ignored;
         pool().free(ptr, queue->handle, &ignored);
     }

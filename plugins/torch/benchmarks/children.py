@@ -15,6 +15,7 @@ ALLOCATORS: dict[str, tuple[list[str], str]] = {
     "expandable": ([], "expandable_segments:True"),
     "cudaMallocAsync": ([], "backend:cudaMallocAsync"),
 }
+_ANSWER = "answer:"
 
 
 class Child:
@@ -31,29 +32,29 @@ class Child:
             text=True,
         )
 
-    def wait_until_ready(self) -> None:
-        assert self._process.stdout
-        self._process.stdout.readline()
-
     def run(self, *arguments: object) -> dict[str, Any]:
-        output = self._process.communicate(json.dumps(arguments))[0]
-        if self._process.returncode != 0:
-            raise RuntimeError(f"{arguments[0]} has failed")
-        return dict(json.loads(output.splitlines()[-1]))
+        assert self._process.stdout
+        print(json.dumps(arguments), file=self._process.stdin, flush=True)
+        for line in self._process.stdout:
+            if line.startswith(_ANSWER):
+                return dict(json.loads(line.removeprefix(_ANSWER)))
+        raise RuntimeError("a child has failed")
+
+    def end(self) -> None:
+        self._process.communicate()
 
 
 def start(allocators: Sequence[str]) -> list[Child]:
     """Returns once all are ready, so that no import disturbs a measurement."""
     children = [Child(allocator) for allocator in allocators]
     for child in children:
-        child.wait_until_ready()
+        child.run()
     return children
 
 
 def serve_if_child(run: Callable[..., dict[str, Any]]) -> None:
     """In a child, calls `run` with the arguments of `Child.run`, and exits."""
     if sys.argv[1:] == ["--child"]:
-        print("ready", flush=True)
-        for arguments in sys.stdin:
-            print(json.dumps(run(*json.loads(arguments))))
+        for arguments in map(json.loads, sys.stdin):
+            print(_ANSWER, json.dumps(run(*arguments) if arguments else {}), flush=True)
         sys.exit()

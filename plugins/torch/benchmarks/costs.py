@@ -3,13 +3,14 @@
 import argparse
 import collections
 import ctypes
+import itertools
 import random
 import statistics
 import time
 from array import array
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -36,7 +37,7 @@ def block(size: int) -> torch.Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cuda")
 
 
-LIVE, PAIRS = 128, 20_000
+LIVE, PAIRS = 128, 16_000
 
 
 def replace_in_python(threads: int, slots: list[int], sizes: list[int]) -> None:
@@ -51,29 +52,27 @@ def replace_in_python(threads: int, slots: list[int], sizes: list[int]) -> None:
         list(running.map(replace, range(threads)))
 
 
-def replace_in_cpp(library: ctypes.CDLL, threads: int, slots: list[int], sizes: list[int]) -> None:
+@cache
+def cpp() -> ctypes.CDLL:
+    return ctypes.CDLL(str(build([Path(__file__).with_name("empty.cpp")], "empty", "-O2")))
+
+
+def replace_in_cpp(threads: int, slots: list[int], sizes: list[int]) -> None:
     counts = map(ctypes.c_size_t, (threads, LIVE, len(sizes)))
     arrays = (ctypes.create_string_buffer(array("q", each).tobytes()) for each in (slots, sizes))
-    library.replace_tensors(*counts, *arrays)
+    cpp().replace_tensors(*counts, *arrays)
 
 
-def empty() -> Figures:
+SIZES = {"small": (9, 20), "large": (20, 26)}
+
+
+def empty(kind: str, threads: int, language: str) -> Figures:
     """Each thread has 128 tensors of log-uniform sizes, and replaces them at random."""
-    library = ctypes.CDLL(str(build([Path(__file__).with_name("empty.cpp")], "empty", "-O2")))
-    callers: dict[str, Callable[[int, list[int], list[int]], None]] = {
-        "Python": replace_in_python,
-        "C++": partial(replace_in_cpp, library),
-    }
-    block(1)
-    figures, draws = {}, random.Random(0)
-    for kind, least, most in (("small", 9, 20), ("large", 20, 26)):
-        for threads in (1, 8):
-            slots = [draws.randrange(LIVE) for _ in range(PAIRS * 2 // (threads + 1))]
-            sizes = [int(2 ** draws.uniform(least, most)) for _ in slots]
-            for language, replace in callers.items():
-                nanos = 1e9 * seconds(partial(replace, threads, slots, sizes), 7)
-                figures[f"{kind}, {threads} of {language}: ns"] = nanos / threads / len(slots)
-    return figures
+    draws = random.Random(0)
+    slots = [draws.randrange(LIVE) for _ in range(PAIRS // threads)]
+    sizes = [int(2 ** draws.uniform(*SIZES[kind])) for _ in slots]
+    replace = replace_in_python if language == "Python" else replace_in_cpp
+    return {"ns": 1e9 * seconds(partial(replace, threads, slots, sizes)) / PAIRS}
 
 
 def sleep() -> Figures:
@@ -148,26 +147,46 @@ def pin(job: Callable[[], Iterator[list[torch.Tensor]]]) -> Figures:
     return {"pinned over live": reserved / live, "s to pin": pinning, "GB/s of copies": speed}
 
 
-# With the allocators that can do it.
-MEASURES: dict[str, tuple[Callable[[], Figures], list[str]]] = {
-    "empty": (empty, ["default", "subpool", "expandable"]),
-    "sleep": (sleep, ["subpool"]),
-    "share": (share, ["default", "subpool"]),
-    "pinned-weights": (partial(pin, weights), ["default", "subpool"]),
-    "pinned-batches": (partial(pin, batches), ["default", "subpool"]),
+MEASURES: dict[str, Callable[..., Figures]] = {
+    "empty": empty,
+    "sleep": sleep,
+    "share": share,
+    "pinned-weights": partial(pin, weights),
+    "pinned-batches": partial(pin, batches),
 }
+WARM_UP_SECONDS, ROUNDS = 2, 11
+
+
+def compare_empty(processes: dict[str, children.Child]) -> None:
+    """Once each allocator has stopped growing or moving pages, they take turns."""
+    for kind, threads in itertools.product(SIZES, (1, 8)):
+        for child in processes.values():
+            started = time.monotonic()
+            while kind == "large" and time.monotonic() < started + WARM_UP_SECONDS:
+                child.run("empty", kind, threads, "C++")
+        for language in ("Python", "C++"):
+            arguments = "empty", kind, threads, language
+            rounds = [[each.run(*arguments) for each in processes.values()] for _ in range(ROUNDS)]
+            for allocator, runs in zip(processes, zip(*rounds, strict=True), strict=True):
+                nanos = statistics.median(run["ns"] for run in runs)
+                print(
+                    f"| empty | {allocator} | {kind}, {threads} of {language}: ns | {nanos:.0f} |"
+                )
 
 
 def main() -> None:
-    children.serve_if_child(lambda name: MEASURES[name][0]())
+    children.serve_if_child(lambda name, *arguments: MEASURES[name](*arguments))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--measures", nargs="+", choices=MEASURES, default=list(MEASURES))
-    runs = [(name, each) for name in parser.parse_args().measures for each in MEASURES[name][1]]
-    for (name, allocator), child in zip(
-        runs, children.start([run[1] for run in runs]), strict=True
-    ):
-        for figure, value in child.run(name).items():
-            print(f"| {name} | {allocator} | {figure} | {value:.4g} |", flush=True)
+    for name in parser.parse_args().measures:
+        allocators = ["subpool"] if name == "sleep" else ["default", "subpool"]
+        processes = dict(zip(allocators, children.start(allocators), strict=True))
+        if name == "empty":
+            compare_empty(processes)
+        for allocator, child in processes.items():
+            for figure, value in ({} if name == "empty" else child.run(name)).items():
+                print(f"| {name} | {allocator} | {figure} | {value:.4g} |")
+            child.end()
 
 
 if __name__ == "__main__":

@@ -172,6 +172,7 @@ def compare(job: str, allocators: list[str], scale: float, limit: float | None) 
     runs: list[Run] = []
     for allocator, child in zip(allocators, children.start(allocators), strict=True):
         runs.append(each := Run(**child.run(job, scale, limit)))
+        child.end()
         print(
             f"| {job} | {allocator} | {each.seconds:.2f} | {each.seconds / runs[0].seconds:.3f} "
             f"| {each.live / GIB:.2f} | {each.reserved / GIB:.2f} "
