@@ -36,6 +36,9 @@ const SET_ASIDE_THOROUGHLY: usize = 256;
 const ENDLESS: usize = 1 << 20;
 /// How often a search of one heap asks the device about the pending frees in its way.
 const POLLS: usize = 8;
+/// A thread takes a slab from another heap only if this part of that is idle. Threads that trade each hole as it
+/// appears hold 3% less, but take a fifth longer.
+const IDLE_SHARE_FOR_SLABS: usize = 8;
 
 pub(crate) type NewStrategy = Arc<dyn Fn() -> Box<dyn Placer> + Send + Sync>;
 
@@ -222,17 +225,21 @@ impl Heaps {
         if request.may_grow { self.try_heap(home, search, ENDLESS) } else { Ok(None) }
     }
 
-    /// Whether no other thread or stream is busy in the heap at `index`.
+    /// Whether no other thread or stream is busy in the heap at `index`, or is about to need its room.
     fn is_free(
         &self,
         index: usize,
         Search { request, stream, .. }: Search<'_>,
     ) -> Result<bool, Error> {
         let heap = self.get_or_add(index)?;
+        let has_room = |heap: &Guard<'_, Heap>| {
+            let is_choosy = request.block_size.is_some() && stream.is_none() && !request.may_grow;
+            !is_choosy || heap.in_use <= heap.reserved - heap.reserved / IDLE_SHARE_FOR_SLABS
+        };
         for _ in 0..POLLS {
             // One that is to grow waits for the lock, or else each such miss would add a heap.
             let locked = if request.may_grow { Some(heap.lock()) } else { heap.try_lock() };
-            match locked.map(|mut heap| heap.ticket_of_another(stream)) {
+            match locked.filter(has_room).map(|mut heap| heap.ticket_of_another(stream)) {
                 Some(None) => return Ok(true),
                 Some(Some(ticket)) if self.backing.budget().poll(&ticket) => {}
                 _ => break,

@@ -104,3 +104,16 @@ fn a_search_tries_another_heap_only_if_nobody_is_busy_there() {
     stream.resume();
     assert!(finds());
 }
+
+#[test]
+fn a_thread_takes_a_slab_from_a_heap_that_is_nearly_full_only_at_its_last_try() {
+    let (heaps, spans) = full::<32>();
+    let finds = |effort| {
+        let request = SpanRequest { block_size: Some(64), effort, ..SpanRequest::new(4096, 4096) };
+        heaps.find(Search { request, stream: None, home: 1, may_wait: false }).unwrap().is_some()
+    };
+    spans[..3].iter().for_each(|&span| free(&heaps, span, None));
+    assert_eq!([Effort::Quick, Effort::Thorough, Effort::LastTry].map(finds), [false, false, true]);
+    spans[3..5].iter().for_each(|&span| free(&heaps, span, None));
+    assert!(finds(Effort::Quick));
+}
