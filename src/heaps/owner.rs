@@ -37,7 +37,7 @@ const ENDLESS: usize = 1 << 20;
 /// How often a search of one heap asks the device about the pending frees in its way.
 const POLLS: usize = 8;
 /// A thread takes a slab from another heap only if this part of that is idle. Threads that trade each hole as it
-/// appears hold 3% less, but take a fifth longer.
+/// appears hold 3% less, but take a sixth longer.
 const IDLE_SHARE_FOR_SLABS: usize = 8;
 
 pub(crate) type NewStrategy = Arc<dyn Fn() -> Box<dyn Placer> + Send + Sync>;

@@ -78,6 +78,11 @@ impl Growable {
     ///
     /// The pages are then idle. They move to other blocks, or go back to the provider in a trim, a
     /// shortage, or within a second or so of further use.
+    ///
+    /// # Errors
+    ///
+    /// The range is not within the capacity, or another stream has committed a part during a capture that has
+    /// not ended. Nothing has changed then. Or else the provider has refused to take memory back.
     pub fn decommit(
         &mut self,
         range: Range<usize>,

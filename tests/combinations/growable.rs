@@ -114,13 +114,22 @@ impl World {
     pub fn decommit(&mut self, on_stream: bool) -> Result<(), Error> {
         let units = self.some_units();
         let Some(grown) = &mut self.grown else { return Ok(()) };
-        for unit in units.clone() {
+        if on_stream && grown.marks[units.clone()].iter().any(Option::is_some) {
+            self.stream.submit();
+        }
+        let committed = grown.block.committed();
+        let result = grown.block.decommit(bytes(&units), on_stream.then_some(&self.handle));
+        // It would have to wait for another stream, which is being captured.
+        if result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unsupported) {
+            assert!(on_stream && self.capture.is_some() && !self.is_stream_captured, "{result:?}");
+            assert_eq!(grown.block.committed(), committed);
+            return Ok(());
+        }
+        for unit in units {
             if grown.marks[unit].take().is_some() && on_stream {
-                self.stream.submit();
                 self.pending.push((grown.addresses(unit..unit + 1), false));
             }
         }
-        let result = grown.block.decommit(bytes(&units), on_stream.then_some(&self.handle));
         if !on_stream && grown.runs().is_empty() {
             self.grown = None;
         }
