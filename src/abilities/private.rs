@@ -57,8 +57,8 @@ pub(crate) unsafe fn restore(pool: &Pool, wanted: &Layout) -> Result<(Pointers, 
 
     let map = &pool.backing.map;
     let views: Vec<_> = live.keys().filter_map(|address| map.find(address.get())).collect();
-    let exported =
-        views.iter().filter(|view| view.is_lent()).map(|view| (view.base.addr(), view.size));
+    let blocks = views.iter().map(|view| (view.base.addr(), view.size));
+    let exported = blocks.filter(|(start, _)| pool.deferred.is_guarded(start.get()));
     let is_needed = |(start, size): (NonZero<usize>, usize)| {
         let before = missing.range(..start.saturating_add(size)).next_back();
         before.is_some_and(|(other, (_, span))| other.get() + span.size > start.get())

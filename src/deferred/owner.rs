@@ -181,6 +181,12 @@ impl DeferredFrees {
         }
     }
 
+    /// Whether a [guard](Self::guard) of the live block at `address` is not complete.
+    pub(crate) fn is_guarded(&self, address: usize) -> bool {
+        let guards = self.guards.lock();
+        guards.get(&address).is_some_and(|tickets| !tickets.iter().all(Ticket::is_complete))
+    }
+
     /// The tickets that [guard](Self::guard) a block, and are not complete.
     pub(crate) fn take_guards(&self, claimed: Claimed) -> Tickets {
         if !(claimed.is_lent() && self.has_guards.load(Relaxed)) {

@@ -84,6 +84,17 @@ fn every_pair_of_operations_in_the_other_states_with_a_failure_at_each_call() {
 }
 
 #[test]
+fn an_export_that_has_ended_is_not_in_the_way_of_a_restore() {
+    for setup in Setup::ALL {
+        let mut world = World::new(setup);
+        let replace_a_block = [AddPrivate, AllocateHuge, Checkpoint, FreeNewest, AllocatePrivate];
+        let ops = replace_a_block.into_iter().chain([Export, Restore, EndExport, Restore]);
+        ops.for_each(|op| world.apply(op));
+        world.finish();
+    }
+}
+
+#[test]
 fn random_operations_agree_with_the_model() {
     let mut refusals = 0;
     for (seed, setup) in
