@@ -32,7 +32,7 @@ struct Region {
     std::shared_ptr<Part> part;
     // NCCL registers segments in this order, which must be the same on all ranks.
     int32_t number;
-    // Counted only in a private pool.
+    // Counted only where a private pool grows by regions.
     size_t blocks = 0;
 };
 
@@ -137,7 +137,7 @@ public:
         }
     }
 
-    // The start and size of each region of a private pool's `part` that has no block.
+    // The start and size of each region of `part` that has no block. It is one whose regions count those.
     std::vector<std::pair<size_t, size_t>> empty_regions(const Part &part) const {
         std::vector<std::pair<size_t, size_t>> empty;
         for (const auto &[start, region] : regions_) {
@@ -235,7 +235,8 @@ private:
 
     void count_in_part(size_t address, Part &part, int change) {
         part.blocks += change;
-        if (part.pool != DEFAULT_POOL) std::prev(regions_.upper_bound(address))->second.blocks += change;
+        if (part.pool != DEFAULT_POOL && part.memory != Memory::PAGES)
+            std::prev(regions_.upper_bound(address))->second.blocks += change;
     }
 
     template <void (Stat::*change)(size_t)>
