@@ -201,8 +201,7 @@ impl<'a> Player<'a> {
         match *other {
             Other::Open(ref facts) => self.open(event.key, facts)?,
             Other::Close => self.close(event.key)?,
-            // Only under the same limit is it sure to be refused again.
-            Other::Refused if scene.max_size.is_none() && self.manager.max_size() < usize::MAX => {
+            Other::Refused if self.has_the_logs_limit() => {
                 self.allocate(event).map_or(Ok(()), |ptr| self.free(ptr, event))?;
             }
             Other::After(ref after) if scene.uses_streams() => self.after = after,
@@ -231,6 +230,15 @@ impl<'a> Player<'a> {
             Other::Refused | Other::After(_) | Other::SetReleaseThreshold | Other::SetMaxSize => {}
         }
         Ok(())
+    }
+
+    /// Only then would a request that the log's run was refused be refused again.
+    fn has_the_logs_limit(&self) -> bool {
+        let scene = self.backend.scene;
+        let has_its_device = self.backend.is_simulated() && scene.device_size.is_none();
+        let had_headroom = self.log.manager.as_ref().is_some_and(|it| it.headroom.is_some());
+        (scene.max_size.is_none() && self.manager.max_size() < usize::MAX)
+            || (scene.headroom.is_none() && had_headroom && has_its_device)
     }
 
     fn grow(&mut self, number: u32, growth: Growth, event: &Event) -> Result<(), Error> {

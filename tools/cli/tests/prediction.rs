@@ -151,6 +151,27 @@ fn memory_decays_by_the_logs_clock() {
 }
 
 #[test]
+fn a_request_that_the_headroom_refused_is_replayed() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let mapping = |_: &u8| Ok(SubPool::new(Simulated::new().with_capacity(96 << 20)));
+    let manager = PoolManager::<_, AnyStrategy, _>::builder(mapping).log(file.reopen().unwrap());
+    let manager = manager.headroom(32 << 20).build().unwrap();
+    let _live = manager.allocate(&0, 40 << 20, 8).unwrap();
+    manager.allocate(&0, 40 << 20, 8).unwrap_err();
+    manager.flush_log().unwrap();
+    let log = std::fs::read_to_string(file.path()).unwrap();
+    let replay = |flags: &[&str]| {
+        let flags = [&["--strategy=arena", "--json"], flags].concat();
+        common::replay(&log, &flags).succeeded().json().remove(0)
+    };
+    assert_eq!(replay(&[])["provider_calls"], manager.stats().provider_calls);
+    // With more room it would succeed, and add a block that the program never had.
+    for flag in ["--headroom=0", "--device-size=1G"] {
+        assert_eq!(replay(&[flag])["peak_reserved"], manager.stats().peak_reserved);
+    }
+}
+
+#[test]
 fn a_log_that_cannot_be_followed_is_refused() {
     common::replay(OWN.replace("version=2", "version=3"), &[])
         .refused("line 2: the log is of version 3");
