@@ -42,7 +42,7 @@ impl Exported {
             _permit: pool.state.admit(Operation::Export)?,
             pool,
             ticket: Ticket::by_hand(),
-            block: ptr.addr().get()..ptr.addr().get() + view.size,
+            block: ptr.addr().get()..ptr.addr().get() + view.usable_size(),
             region: NonNull::slice_from_raw_parts(view.region.0, view.region.1),
         };
         let is_guarded = exported.pool.deferred.guard(view, exported.ticket.clone());

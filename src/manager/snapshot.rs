@@ -37,7 +37,7 @@ pub struct RegionSnapshot {
     pub extent: Extent,
     /// The parts that have memory behind them: all of it, unless it is virtual.
     pub backed: Vec<Extent>,
-    /// The live blocks with their usable sizes, by address.
+    /// The live blocks, by address, with their sizes as [`Stats::used`] counts them.
     pub blocks: Vec<Extent>,
     /// Whether it is a [growable block](crate::Growable). `blocks` are then its committed ranges.
     pub is_growable: bool,

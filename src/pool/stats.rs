@@ -8,7 +8,7 @@ use crate::sync::atomic::Ordering::Relaxed;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
-    /// The usable bytes of live blocks.
+    /// The usable bytes of live blocks and, under a sanitizer, their red zones.
     pub used: usize,
     /// Bytes freed on a stream, or while exported, that have been neither seen complete nor handed out again.
     pub pending: usize,

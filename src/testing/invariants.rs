@@ -14,6 +14,8 @@ use crate::{Extent, Key, PoolManager, Provider, Strategy};
 pub fn check_invariants<K: Key, S: Strategy, P: Provider>(manager: &PoolManager<K, S, P>) {
     let last = |extent: &Extent| extent.address + (extent.size - 1);
     let (mut used, mut pending, mut reserved) = (0, 0, 0);
+    // A lookup leaves out a block's red zone, and the snapshot does not.
+    let has_red_zones = manager.pools().iter().any(|pool| pool.blueprint.sanitizer.is_some());
     for sub_pool in manager.snapshot() {
         let (mut in_blocks, mut backed) = (0, 0);
         for region in &sub_pool.regions {
@@ -35,6 +37,9 @@ pub fn check_invariants<K: Key, S: Strategy, P: Provider>(manager: &PoolManager<
                         found.manager_id() == manager.id()
                             && match region.is_growable {
                                 true => base == region.extent.address && last(block) - base < size,
+                                false if has_red_zones => {
+                                    base == block.address && size <= block.size
+                                }
                                 false => (base, size) == (block.address, block.size),
                             }
                     });

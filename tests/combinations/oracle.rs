@@ -2,9 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::sync::LazyLock;
 
+use subpool::providers::Host;
+use subpool::strategies::Arena;
 use subpool::testing::check_invariants;
-use subpool::{Error, ErrorKind};
+use subpool::{Error, ErrorKind, PoolManager, SubPool};
 
 use crate::device::PAGE;
 use crate::world::{Home, LIMIT, Limit, World};
@@ -12,6 +15,12 @@ use crate::world::{Home, LIMIT, Limit, World};
 /// A small block keeps its whole slab, which lies within this distance of it.
 const SLAB: usize = 2 * PAGE;
 const LARGEST_CLASS: usize = 32 << 10;
+
+/// Whether the test runs under a sanitizer, where a block keeps more bytes than a lookup shows.
+static HAS_RED_ZONES: LazyLock<bool> = LazyLock::new(|| {
+    let builder = PoolManager::<(), Arena, _>::builder(|()| Ok(SubPool::new(Host::new())));
+    builder.build().unwrap().allocate(&(), 1, 1).unwrap().size() == 1
+});
 
 pub fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
     a.start < b.end && b.start < a.end
@@ -43,7 +52,8 @@ impl World {
             assert!(self.is_asleep(grown.home) || unsafe { grown.is_intact() });
         }
         let stats = self.manager.stats();
-        assert_eq!((stats.used, stats.reserved), (used, self.device.held()), "{stats:?}");
+        assert!(stats.used == used || (*HAS_RED_ZONES && stats.used > used), "{used}: {stats:?}");
+        assert_eq!(stats.reserved, self.device.held(), "{stats:?}");
         assert!(stats.peak_reserved <= LIMIT);
 
         if let Some(pool) = self.pool(Home::Private) {
@@ -99,7 +109,7 @@ impl World {
         assert_eq!(error.kind(), expected, "{error}");
         assert!(self.spill.lock().unwrap().is_none(), "the callback was not asked: {error}");
         self.shortages += 1;
-        let fits = self.kept_bytes() + size.next_multiple_of(PAGE) <= LIMIT;
+        let fits = !*HAS_RED_ZONES && self.kept_bytes() + size.next_multiple_of(PAGE) <= LIMIT;
         assert!(has_failed || !fits, "{size} bytes fit beside {}: {error}", self.kept_bytes());
     }
 

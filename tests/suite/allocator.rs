@@ -3,12 +3,16 @@
 use allocator_api2::{boxed::Box, vec::Vec};
 use subpool::providers::Host;
 use subpool::strategies::{Arena, Buddy};
-use subpool::{PoolManager, Strategy, SubPool};
+use subpool::{Builder, PoolManager, Strategy, SubPool};
 
 use crate::common::*;
 
+fn builder<S: Strategy>() -> Builder<(), S, Host> {
+    PoolManager::builder(|()| Ok(SubPool::new(Host::new())))
+}
+
 fn manager<S: Strategy>() -> PoolManager<(), S, Host> {
-    PoolManager::builder(|()| Ok(SubPool::new(Host::new()))).build().unwrap()
+    builder().build().unwrap()
 }
 
 #[test]
@@ -28,7 +32,8 @@ fn collections_live_in_the_pool_and_outlive_its_manager() {
 #[test]
 fn a_vector_grows_and_shrinks_in_place() {
     fn check<S: Strategy>(largest: usize) {
-        let manager = manager::<S>();
+        // Under a sanitizer, a block moves whenever its size changes.
+        let manager = builder::<S>().sanitizers(false).build().unwrap();
         // A first region is no larger than its first block.
         drop(manager.allocate(&(), largest, 8));
         let mut bytes = Vec::with_capacity_in(64 * KIB, manager.allocator(&()).unwrap());

@@ -273,7 +273,7 @@ impl Strategy for Greedy {
 #[test]
 fn a_resize_that_cannot_be_undone_leaves_the_counters_true() {
     let builder = PoolManager::<(), Greedy, _>::builder(|()| Ok(SubPool::new(Host::new())));
-    let manager = builder.max_size(16 * MIB).build().unwrap();
+    let manager = builder.max_size(16 * MIB).sanitizers(false).build().unwrap();
     let kept = manager.allocate(&(), 12 * MIB, 8).unwrap();
     let allocator = manager.allocator(&()).unwrap();
     let mut bytes = allocator_api2::vec::Vec::<u8, _>::with_capacity_in(2 * MIB, allocator);

@@ -178,8 +178,8 @@ fn a_provider_of_exact_sizes_gets_an_unpooled_blocks_own() {
 #[cfg(all(target_os = "linux", not(miri)))]
 #[test]
 fn case_61_giving_back_scattered_pages_does_not_split_the_hosts_mappings() {
-    let manager =
-        PoolManager::<(), Arena, _>::builder(|()| Ok(SubPool::new(Host::new()))).build().unwrap();
+    let builder = PoolManager::<(), Arena, _>::builder(|()| Ok(SubPool::new(Host::new())));
+    let manager = builder.sanitizers(false).build().unwrap();
     let mut blocks: Vec<_> =
         (0..70_000).map(|_| manager.allocate(&(), 64 * KIB, 8).unwrap()).collect();
     blocks.retain(|block| (block.as_ptr().addr() / (64 * KIB)).is_multiple_of(2));

@@ -86,9 +86,10 @@ fn a_killed_importer_lets_go() {
         BufReader::new(child.stderr.take().unwrap()).lines().next().unwrap().unwrap(),
         "open"
     );
+    let reserved = manager.stats().reserved;
     drop((block, handle));
     manager.trim(0).unwrap();
-    assert_eq!(manager.stats().reserved, 6 * MIB);
+    assert_eq!(manager.stats().reserved, reserved);
 
     child.kill().unwrap();
     child.wait().unwrap();
