@@ -4,6 +4,7 @@ use std::any::Any;
 use std::fmt;
 use std::num::NonZero;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use super::cache_limit::CacheLimit;
@@ -97,6 +98,8 @@ pub(crate) struct Budget {
     /// Twice the driver calls in progress, and one more once the manager is abandoned.
     calls: AtomicUsize,
     maker: Maker,
+    /// Until the manager is dropped. Its sub-pools can outlive it.
+    has_manager: AtomicBool,
     /// The threads that are in the shortage callback.
     in_callback: Mutex<Vec<ThreadId>>,
     /// Errors that no caller was there to receive.
@@ -118,9 +121,20 @@ impl Budget {
             kept: AtomicUsize::new(0),
             calls: AtomicUsize::new(0),
             maker: Maker::this_process(),
+            has_manager: AtomicBool::new(true),
             in_callback: Mutex::default(),
             unreported: Mutex::default(),
         }
+    }
+
+    pub(crate) fn has_manager(&self) -> bool {
+        self.has_manager.load(SeqCst)
+    }
+
+    /// Notes that the manager has been dropped, and returns whether this process made it.
+    pub(crate) fn end_manager(&self) -> bool {
+        self.has_manager.store(false, SeqCst);
+        !self.maker.is_parent()
     }
 
     pub(crate) fn max_size(&self) -> usize {

@@ -9,7 +9,7 @@ use crate::backing::{Budget, Group, Settings};
 use crate::error::Error;
 use crate::map::Tag;
 use crate::pool::{Holdings, Pool, Stats};
-use crate::sync::{Mutex, push_pruning};
+use crate::sync::{Mutex, model_is_failing, push_pruning};
 
 /// A value as a tag. One that is a tag already stays as it is.
 pub(super) fn into_tag(value: impl Any + Send + Sync) -> Tag {
@@ -91,5 +91,13 @@ impl Family {
         let old = std::mem::replace(&mut *tag, new);
         drop(tag);
         old
+    }
+}
+
+impl Drop for Family {
+    fn drop(&mut self) {
+        if self.budget.end_manager() && !model_is_failing() {
+            self.pools.members().iter().for_each(|pool| pool.end_if_spent());
+        }
     }
 }

@@ -85,10 +85,12 @@ impl Pool {
 
     /// Lets a sub-pool that has no handle go, if it holds no memory. The caller has an `Arc`.
     #[inline]
-    pub(super) fn end_if_spent(&self) {
+    pub(crate) fn end_if_spent(&self) {
         let is_spent = || !self.backing.has_regions();
-        // Its drop makes a last try at what the provider has refused, which a capture would not allow.
+        // What the provider has refused is offered again for as long as there is a manager. Then the
+        // drop makes a last try, which a capture would not allow.
         if is_spent()
+            && !(self.budget().has_manager() && self.backing.has_unreleased())
             && self.keep_alive.lock().take_if(|_| is_spent()).is_some()
             && self.backing.has_unreleased()
         {

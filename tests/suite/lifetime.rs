@@ -188,3 +188,24 @@ fn a_dropped_managers_pending_memory_goes_when_another_is_built() {
         rigs.iter().all(|rig| rig.device.regions() == 0)
     }));
 }
+
+#[test]
+fn what_is_refused_of_a_removed_key_is_offered_again_until_the_manager_ends() {
+    for (rig, refusals) in (1..5).flat_map(|count| Rig::all().map(move |rig| (rig, count))) {
+        let manager = rig.manager();
+        let call = if rig.is_virtual() { CallKind::Unmap } else { CallKind::Free };
+        let free_after_removal = |refusals| {
+            let block = manager.allocate(&0, MIB, 8).unwrap();
+            manager.remove(&0).unwrap();
+            rig.device.fail(call, refusals, ErrorKind::Provider);
+            drop(block);
+        };
+        free_after_removal(refusals);
+        assert!((0..refusals).any(|_| manager.maintain().is_ok()));
+        assert_eq!(manager.stats().reserved, 0);
+
+        free_after_removal(1);
+        drop(manager);
+        rig.assert_all_returned();
+    }
+}
