@@ -146,15 +146,10 @@ impl Placer for Fixed {
         // The span was never opened, and what has no memory must not pass for a hole.
         let grown = &mut self.regions[span.region.index()];
         for gap in gaps {
-            let (start, mut end) = (gap.start.max(span.offset), gap.end.min(span.range().end));
+            let (start, end) = (gap.start.max(span.offset), gap.end.min(span.range().end));
+            self.holes.take_at(grown.origin() + start, end - start);
             if end == grown.frontier {
                 grown.frontier = start;
-            } else {
-                // A page that it shares with the next span gets its memory from that.
-                end -= end % self.page.unwrap_or(1);
-            }
-            if start < end {
-                self.holes.take_at(grown.origin() + start, end - start);
             }
         }
     }

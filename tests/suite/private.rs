@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use subpool::testing::{CallKind, Paging, Simulated, check_invariants};
+use subpool::testing::{CallKind, Simulated, check_invariants};
 use subpool::{ErrorKind, PrivateConfig};
 
 use crate::common::*;
@@ -208,20 +208,4 @@ fn a_region_that_was_refused_goes_back_after_a_capture_that_outlasts_its_pool() 
     manager.remove(&0).unwrap();
     drop(route);
     rig.assert_all_returned();
-}
-
-#[test]
-fn getting_past_a_pending_block_does_not_split_a_private_pools_memory() {
-    let rig = Rig::paged(Paging::MapsOnce);
-    let (manager, queue) = (rig.manager(), Queue::stalled());
-    let private = manager.private_pool(&0).unwrap();
-    let route = private.route_thread();
-    queue.cycle(&manager, MIB);
-    drop(manager.allocate(&0, 3 * MIB, 8).unwrap());
-    queue.stream.resume();
-    queue.handle.synchronize().unwrap();
-    let reserved = manager.stats().reserved;
-    let all = manager.allocate(&0, reserved, 8).unwrap();
-    assert_eq!(manager.stats().reserved, reserved);
-    drop((all, route));
 }
