@@ -238,7 +238,10 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
 
     /// Every sub-pool, with its regions and live blocks. Exact whenever no call is in flight.
     pub fn snapshot(&self) -> Vec<SubPoolSnapshot<K>> {
-        self.pools().iter().map(SubPoolSnapshot::of).collect()
+        let pools = self.pools();
+        // All of them first: one sub-pool's fence can complete another's frees.
+        pools.iter().for_each(|pool| pool.poll_users_fences());
+        pools.iter().map(SubPoolSnapshot::of).collect()
     }
 
     /// Waits for pending frees, releases what is idle, and reports live blocks and errors.

@@ -45,7 +45,6 @@ pub struct RegionSnapshot {
 
 impl<K: Clone + Send + Sync + 'static> SubPoolSnapshot<K> {
     pub(super) fn of(pool: &Arc<Pool>) -> Self {
-        pool.poll_users_fences();
         let extent = |(address, size)| Extent { address, size };
         let regions = pool.heaps.survey().into_iter().map(|region| RegionSnapshot {
             extent: extent((region.base, region.size)),

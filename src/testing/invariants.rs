@@ -67,7 +67,7 @@ pub fn check_invariants<K: Key, S: Strategy, P: Provider>(manager: &PoolManager<
     let totals = manager.stats();
     assert!(
         (totals.used, totals.pending) == (used, pending) && totals.reserved >= reserved,
-        "{totals:?} are not the sums over the keys"
+        "{totals:?} are not the sums over the keys: {used} used, {pending} pending, {reserved} reserved"
     );
     for pool in manager.pools() {
         assert_eq!(pool.check_invariants(), Ok(()));

@@ -310,3 +310,19 @@ fn reuse_takes_no_new_memory() {
         assert_eq!(kind(pool.reuse(0, 8, None)), Some(ErrorKind::InvalidSize));
     }
 }
+
+#[test]
+fn a_snapshot_agrees_with_the_counters_when_two_keys_wait_for_one_retired_stream() {
+    let manager = Rig::virtual_arena().manager();
+    let (Queue { stream, handle }, other) = (Queue::stalled(), Queue::running());
+    let [first, second] = [0, 1].map(|key| manager.allocate_raw(&key, 64, 8).unwrap());
+    // SAFETY: the blocks are ours, and nothing uses them.
+    unsafe {
+        manager.free_async(first, &handle).unwrap();
+        manager.registry().free_after_streams(second, [&handle, &other.handle]).unwrap();
+    }
+    handle.retire().unwrap();
+    stream.resume();
+    let pending: usize = manager.snapshot().iter().map(|pool| pool.stats.pending).sum();
+    assert_eq!(pending, manager.stats().pending);
+}
