@@ -238,10 +238,8 @@ impl<K: Key, S: Strategy, P: Provider> PoolManager<K, S, P> {
 
     /// Every sub-pool, with its regions and live blocks. Exact whenever no call is in flight.
     pub fn snapshot(&self) -> Vec<SubPoolSnapshot<K>> {
-        let pools = self.pools();
-        // All of them first: one sub-pool's fence can complete another's frees.
-        pools.iter().for_each(|pool| pool.poll_users_fences());
-        pools.iter().map(SubPoolSnapshot::of).collect()
+        self.poll_users_fences();
+        self.pools().iter().map(SubPoolSnapshot::of).collect()
     }
 
     /// Waits for pending frees, releases what is idle, and reports live blocks and errors.
@@ -388,8 +386,13 @@ impl<K, S, P> PoolManager<K, S, P> {
 
     /// The counters over all keys, retired ones included.
     pub fn stats(&self) -> Stats {
-        self.pools().iter().for_each(|pool| pool.poll_users_fences());
+        self.poll_users_fences();
         self.inner.family.stats()
+    }
+
+    /// Comes before any sub-pool is read, as one's fence can complete another's frees.
+    fn poll_users_fences(&self) {
+        self.pools().iter().for_each(|pool| pool.poll_users_fences());
     }
 
     /// Releases idle memory, in every thread's cache and under every key, as far as it can without
