@@ -41,7 +41,7 @@ fn case_55_a_child_that_drops_what_it_inherited_changes_nothing_of_its_parents()
     let path = std::env::temp_dir().join(format!("subpool-fork-{}.csv", std::process::id()));
     let mut file = File::options().read(true).write(true).create_new(true).open(&path).unwrap();
     std::fs::remove_file(path).unwrap();
-    let manager = on_host(true).log(file.try_clone().unwrap()).build().unwrap();
+    let manager = on_host(true).sanitizers(false).log(file.try_clone().unwrap()).build().unwrap();
     let block = manager.allocate(&(), 4 * MIB, 8).unwrap();
     let (exporter, other) = (Exporter::new().unwrap(), on_host(false).build().unwrap());
     let (shared, importer) =
@@ -62,7 +62,7 @@ fn case_55_a_child_that_drops_what_it_inherited_changes_nothing_of_its_parents()
     drop(Importer::new(other.sub_pool(&()).unwrap()).open(export.as_bytes()).unwrap());
     drop((export, shared));
     manager.trim(0).unwrap();
-    assert!(manager.stats().pending >= imported.size());
+    assert_eq!(manager.stats().pending, imported.size());
     manager.flush_log().unwrap();
     let mut log = String::new();
     file.rewind().and_then(|()| file.read_to_string(&mut log)).unwrap();

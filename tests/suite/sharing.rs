@@ -11,10 +11,14 @@ use subpool::{Block, Contents, Error, ErrorKind, PoolManager, Registry, SubPool}
 
 use crate::common::*;
 
-fn on_host(config: AnyConfig, is_shared: bool) -> PoolManager<u32, AnyStrategy, Host> {
+fn builder(config: AnyConfig, is_shared: bool) -> subpool::Builder<u32, AnyStrategy, Host> {
     let mapping =
         move |_: &u32| Ok(SubPool::with(config.clone(), Host::new().with_shared_pages(is_shared)));
-    PoolManager::builder(mapping).build().unwrap()
+    PoolManager::builder(mapping)
+}
+
+fn on_host(config: AnyConfig, is_shared: bool) -> PoolManager<u32, AnyStrategy, Host> {
+    builder(config, is_shared).build().unwrap()
 }
 
 fn export(exporter: &Exporter, registry: &Registry, block: &Block) -> Result<Export, Error> {
@@ -66,7 +70,7 @@ fn both_sides_see_one_memory_until_the_importer_closes() {
 #[test]
 fn a_killed_importer_lets_go() {
     const MARK: &str = "SUBPOOL_TEST_IMPORTER";
-    let manager = on_host(AnyConfig::default(), true);
+    let manager = builder(AnyConfig::default(), true).sanitizers(false).build().unwrap();
     if let Ok(length) = std::env::var(MARK) {
         let mut handle = vec![0; length.parse().unwrap()];
         std::io::stdin().read_exact(&mut handle).unwrap();
@@ -86,10 +90,9 @@ fn a_killed_importer_lets_go() {
         BufReader::new(child.stderr.take().unwrap()).lines().next().unwrap().unwrap(),
         "open"
     );
-    let reserved = manager.stats().reserved;
     drop((block, handle));
     manager.trim(0).unwrap();
-    assert_eq!(manager.stats().reserved, reserved);
+    assert_eq!(manager.stats().reserved, 6 * MIB);
 
     child.kill().unwrap();
     child.wait().unwrap();
